@@ -61,7 +61,7 @@ def tensor_descriptor(descriptor: Descriptor, address: int) -> TensorDescriptor:
     row_stride = row_stride if height > 1 else -(-width // 8) * 8
     if batch == 1 or batch_stride == 0:
         batch, batch_stride = 1, height * row_stride
-    layout = NVMMASharedLayout(min(128, columns * tensor.dtype.itemsize), 8 * tensor.dtype.itemsize, rank=3)
+    layout = NVMMASharedLayout(descriptor.swizzle, 8 * tensor.dtype.itemsize, rank=3)
     base = Address(address, tensor.dtype)
     return TensorDescriptor(base, [batch, height, width], [batch_stride, row_stride, 1], [1, rows, columns], layout)
 

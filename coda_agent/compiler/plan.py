@@ -22,6 +22,8 @@ class Plan:
     ring_inputs: bool = False  # the epilogue's tile inputs ride the operands' ring
     prefetch: bool = False  # its other inputs are loaded a chunk early, the first before the product
     registers: tuple[int, int] = (232, 40)  # for each thread of a consumer, and of the producer
+    split_k: int = 1  # this many workers share each tile's K
+    swapped: bool = False  # the right operand is wgmma's A, and the block's rows are its narrow side
 
     @property
     def sharers(self) -> int:

@@ -70,6 +70,7 @@ class Descriptor:
 
     tensor: Strided
     box: tuple[int, int]
+    swizzle: int  # in bytes; 0 for none
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,10 @@ class Parameters:
                 terms.append(part if unit else f"{part} * {self.stride(f'{pointer}_stride{axis}', stride, aligned)}")
         return " + ".join(terms)
 
-    def descriptor(self, stem: str, tensor: Strided, box: tuple[int, int]) -> str:
-        return self.add((tensor, box), stem, "descriptor", Descriptor(tensor, box))
+    def descriptor(self, stem: str, tensor: Strided, box: tuple[int, int], swizzle: int | None = None) -> str:
+        """By default the swizzle is the widest that the box fills."""
+        swizzle = min(128, box[1] * tensor.dtype.itemsize) if swizzle is None else swizzle
+        return self.add((tensor, box, swizzle), stem, "descriptor", Descriptor(tensor, box, swizzle))
 
 
 @dataclass(frozen=True)

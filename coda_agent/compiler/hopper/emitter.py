@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from coda_agent.compiler.hopper.epilogue import HopperEpilogue
 from coda_agent.compiler.hopper.geometry import STEP, Geometry, Piece
+from coda_agent.compiler.hopper.traffic import TmaEpilogue
 from coda_agent.compiler.memory import Memory, Strided
 from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
@@ -53,7 +53,7 @@ class _Writer:
     def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.block, self.plan = geometry, geometry.block, geometry.plan
         self.parameters = Parameters()
-        self.epilogue = HopperEpilogue(geometry, self.parameters)
+        self.epilogue = TmaEpilogue(geometry, self.parameters)
         self.tile_count = self.block.batch * self.epilogue.row_tiles * self.epilogue.column_tiles
         self.pingpong = self.plan.consumers == "pingpong"
         self.parameters.size("M", self.block.height)
