@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from coda_agent.errors import InputError
-from coda_agent.primitives.ir import Argument, Buffer, Shape, View
+from coda_agent.primitives.ir import Argument, Buffer, Quantization, Shape, View, parts_of
 
 TMA_ALIGNMENT = 16
 
@@ -21,6 +21,7 @@ class Strided:
     strides: Shape
     offset: int  # in bytes, from the slot's first element
     aligned: bool  # its first element is on a 16-byte boundary
+    part: int | None = None  # which of its parts, where the slot is a quantized weight
 
     @property
     def bytes(self) -> int:
@@ -32,12 +33,12 @@ class Strided:
 
     def transposed(self) -> "Strided":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
-        return Strided(self.slot, self.dtype, shape, strides, self.offset, self.aligned)
+        return replace(self, shape=shape, strides=strides)
 
     def in_batches(self, batch: int) -> "Strided":
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
         shape, strides = (batch, rows // batch, columns), (rows // batch * row_stride, row_stride, column_stride)
-        return Strided(self.slot, self.dtype, shape, strides, self.offset, self.aligned)
+        return replace(self, shape=shape, strides=strides)
 
     @property
     def suits_tma(self) -> bool:
@@ -47,6 +48,37 @@ class Strided:
         distinct = self.shape[-2] == 1 or self.strides[-2] >= self.shape[-1]
         contiguous = self.strides[-1] == 1 or self.shape[-1] == 1
         return self.aligned and contiguous and spaced and distinct and 0 not in self.shape
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A quantized weight's parts, and where in it an operand starts."""
+
+    quantization: Quantization
+    dtype: torch.dtype
+    shape: Shape  # [E, N, K] of the whole weight
+    first_expert: int
+    first_row: int
+    codes: Strided
+    scales: Strided
+    zeros: Strided | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    """Rows, sorted by expert into tiles. Only the first `count` tiles, and their first `sizes` rows, are written."""
+
+    ids: Strided
+    expert_count: int
+    height: int
+    count: Strided  # [1]
+    experts: Strided  # [capacity]
+    sizes: Strided  # [capacity]
+    rows: Strided  # [capacity, height]
+
+    @property
+    def capacity(self) -> int:
+        return self.rows.shape[0]
 
 
 @dataclass(frozen=True)
@@ -64,6 +96,7 @@ class Memory:
         self.allocations: list[tuple[Shape, torch.dtype]] = []
         self.slots: dict[Buffer, int] = {}
         self.copies: list[Copy] = []  # that the views found so far need, for the caller to launch and clear
+        self.routes: dict[tuple[View, int, int], Route] = {}  # by ids, number of experts and height
         self._found: dict[View, Strided] = {}
 
     def allocate(self, shape: Shape, dtype: torch.dtype) -> Strided:
@@ -97,13 +130,25 @@ class Memory:
             )
         return strided
 
+    def packed(self, view: View) -> Packed:
+        buffer = view.buffer
+        assert buffer.quantization and buffer.argument is not None
+        parts = []
+        for index, part in enumerate(parts_of(self.arguments[buffer.argument])):
+            aligned = part.data_ptr() % TMA_ALIGNMENT == 0
+            parts.append(Strided(buffer.argument, part.dtype, tuple(part.shape), part.stride(), 0, aligned, index))
+        experts, rows, depth = (1, *buffer.shape)[-3:]
+        first = self.find(view).offset // view.dtype.itemsize // max(depth, 1)
+        return Packed(buffer.quantization, buffer.dtype, (experts, rows, depth), *divmod(first, max(rows, 1)), *parts)
+
     def forget_copies_of(self, overwritten: Sequence[Buffer]) -> None:
+        self.routes = {key: route for key, route in self.routes.items() if key[0].buffer not in overwritten}
         self._found = {view: found for view, found in self._found.items() if view.buffer not in overwritten}
 
     def _without_copying(self, view: View) -> Strided | None:
         slot, address = self.slot(view.buffer), 0
         blank = torch.empty(view.buffer.shape, device="meta")
-        if slot < len(self.arguments):
+        if slot < len(self.arguments) and not view.buffer.quantization:
             argument = self.arguments[slot]
             assert isinstance(argument, torch.Tensor)
             blank, address = torch.empty_strided(argument.shape, argument.stride(), device="meta"), argument.data_ptr()

@@ -1,8 +1,8 @@
 """A block's products, as loops over K."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from coda_agent.compiler.memory import Memory, Strided
+from coda_agent.compiler.memory import Memory, Packed, Strided
 from coda_agent.primitives.ir import Block
 
 
@@ -11,7 +11,8 @@ class Loop:
     """The terms that share a left operand, which is then loaded once."""
 
     left: Strided  # [batch, M, K]
-    rights: dict[int, Strided]  # by accumulator: [batch, N, K]
+    rights: dict[int, Strided]  # by accumulator: [batch or experts, N, K]
+    packed: dict[int, Packed] = field(default_factory=dict)  # the quantized ones, whose `rights` give only a shape
 
     @property
     def depth(self) -> int:
@@ -24,8 +25,9 @@ def loops_of(block: Block, memory: Memory) -> list[Loop]:
         for term in terms:
             left, right = memory.find(term.left), memory.find(term.right).transposed()
             shared = next((loop for loop in loops if loop.left == left and index not in loop.rights), None)
-            if shared:
-                shared.rights[index] = right
-            else:
-                loops.append(Loop(left, {index: right}))
+            if not shared:
+                loops.append(shared := Loop(left, {}))
+            shared.rights[index] = right
+            if term.right.buffer.quantization:
+                shared.packed[index] = memory.packed(term.right)
     return loops

@@ -23,6 +23,10 @@ TYPES = {
     torch.int32: ("i32", "tl.int32"),
     torch.int64: ("i64", "tl.int64"),
     torch.bool: ("i8", "tl.int8"),
+    torch.uint8: ("u8", "tl.uint8"),
+    torch.int8: ("i8", "tl.int8"),
+    torch.int16: ("i16", "tl.int16"),
+    torch.float8_e4m3fn: ("u8", "tl.uint8"),
 }
 # An index along one axis: an expression, the terms of a sum, or None for 0.
 Index = str | tuple[str | None, ...] | None

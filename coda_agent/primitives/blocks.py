@@ -1,21 +1,23 @@
-"""The primitives that open a block: `gemm` and `tiles`."""
+"""The primitives that open a block: `gemm`, `tiles` and `combine`."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from coda_agent.primitives import ir
+from coda_agent.primitives import ir, maps
 from coda_agent.primitives.builder import Builder
-from coda_agent.primitives.ir import Block, Hints, Node, Term, View
-from coda_agent.primitives.loads import tile
+from coda_agent.primitives.ir import Block, Hints, Mixture, Node, Term, View
+from coda_agent.primitives.loads import checked_indices, tile
 from coda_agent.primitives.registry import primitive
-from coda_agent.primitives.values import Misuse, Products, describe, whole_number
+from coda_agent.primitives.values import Misuse, Products, Size, describe, unquantized, whole_number
 
 MAX_BLOCKS = 64
 MAX_ACCUMULATORS = 8
 MAX_TERMS = 16
+MAX_EXPERTS = 4096
 SCHEDULES = ("single", "cooperative", "pingpong")
 
 
@@ -33,17 +35,21 @@ def open_block(build: Builder, header: Header) -> tuple[Node, ...]:
     if len(build.blocks) == MAX_BLOCKS:
         raise Misuse(f"a program has at most {MAX_BLOCKS} blocks")
     block = header.block
-    build.blocks.append(
-        Block(build.line, block.row_shape, block.width, block.dtype, block.accumulators, block.batch, block.hints)
-    )
+    build.blocks.append(replace(block, line=build.line, stores=[], reductions=[]))
     build.open = True
     type = build.tile_type("float", True, block.width)
-    accumulators = [build.node(ir.ACCUMULATOR, (), type, index) for index in range(len(block.accumulators))]
+    count = 1 if block.mixture else len(block.accumulators)
+    accumulators = [build.node(ir.ACCUMULATOR, (), type, index) for index in range(count)]
+    if block.experts:
+        # A kernel gives a row with a bad id some other expert. Its NaN comes from here.
+        ids = checked_indices(build, block.experts, block.expert_count, None)
+        valid = maps.both(build, maps.greater_equal(build, ids, 0), maps.less(build, ids, Size(block.expert_count)))
+        accumulators = [maps.add(build, acc, maps.where(build, valid, 0.0, math.nan)) for acc in accumulators]
     return (*accumulators, *(tile(build, view) for view in header.tiles))
 
 
 def product(left: Any, right: Any) -> Products:
-    a, b = _matrix(left), _matrix(right)
+    a, b = unquantized(_matrix(left)), _matrix(right)
     if len(b.shape) < 2:
         hint = "For a product with a vector, write `row_sum(t * per_column(v))` in a `tiles` block."
         raise Misuse(f"a product's right operand is [K, N], but {{it}} is {b}", hint, right)
@@ -53,7 +59,26 @@ def product(left: Any, right: Any) -> Products:
     if a.dtype != b.dtype or not a.dtype.is_floating_point:
         hint = "A stored operand takes its dtype from `store(x, dtype=...)`."
         raise Misuse(f"a product's operands share one floating dtype, but these are {a} and {b}", hint, right)
+    if b.buffer.quantization and not _keeps_whole_rows(b):
+        hint = (
+            "Multiply along its last dimension, with `w.T` or `w.mT`. "
+            "Only its other dimensions can be sliced, with a step of 1."
+        )
+        raise Misuse(f"{{it}} is not a view that a quantized weight of {list(b.buffer.shape)} has", hint, right)
     return Products(((a, b),))
+
+
+def _keeps_whole_rows(view: View) -> bool:
+    """Whether a [..., K, N] view of an [E, N, K] weight is a run of its rows, in one expert or in a run of them."""
+    _, rows, depth = (1, *view.buffer.shape)[-3:]
+    blank = torch.empty(view.buffer.shape, device="meta")
+    seen = view.of(blank)
+    if not seen.numel():
+        return True
+    strides = (*[0] * len(view.shape), rows * depth, 1, depth)[-len(view.shape) :]
+    in_order = all(size == 1 or a == b for size, a, b in zip(view.shape, seen.stride(), strides, strict=True))
+    within = int(seen.storage_offset()) // depth % rows + view.shape[-1] <= rows
+    return seen._base is blank and view.shape[-2] == depth and in_order and within
 
 
 def _matrix(value: Any) -> View:
@@ -67,11 +92,13 @@ def _matrix(value: Any) -> View:
 
 
 @primitive("products")
-def gemm(build: Builder, *operands: Any, tile: Any = None, schedule: Any = None) -> Header:
+def gemm(build: Builder, *operands: Any, experts: Any = None, tile: Any = None, schedule: Any = None) -> Header:
     """`with gemm(a, b) as acc:` opens a block, which is one launch; `acc` is an fp32 tile of `a @ b`. `a` is [..., K],
     and all its leading dimensions are the block's rows; `b` is [K, N], or [..., K, N] for a batched product.
     `with gemm(a, b1, b2) as (x, y):` gives two accumulators of the same width. An accumulator may be a sum of
-    products, each with its own K: `gemm(a @ b + c @ d)`, or `gemm(a @ b + c @ d, a @ e)` for two. Optional hints, which
+    products, each with its own K: `gemm(a @ b + c @ d)`, or `gemm(a @ b + c @ d, a @ e)` for two. A right operand may
+    be a quantized weight, as `w.T`. With `experts=ids`, integers of [T, k], right operands are [E, K, N], `a` is [T, K]
+    or [T, k, K], and the block's rows are [T, k]: row (t, j) is multiplied by `b[ids[t, j]]`. Optional hints, which
     never change the result: `tile=(128, 256)`; `schedule=` "pingpong" (one tile's epilogue runs under the next one's
     product), "cooperative" (it does not, but has twice the registers) or "single" (for a few rows)."""
     if operands and all(isinstance(operand, Products) for operand in operands):
@@ -83,23 +110,65 @@ def gemm(build: Builder, *operands: Any, tile: Any = None, schedule: Any = None)
     pairs = [pair for total in sums for pair in total.terms]
     if len(sums) > MAX_ACCUMULATORS or len(pairs) > MAX_TERMS:
         raise Misuse(f"a block has at most {MAX_ACCUMULATORS} accumulators and {MAX_TERMS} products")
-    shapes = list(dict.fromkeys(_result_shape(a, b) for a, b in pairs))
-    if len(shapes) > 1:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
+    block = _plain(sums) if experts is None else _routed(sums, _expert_ids(build, experts))
+    return Header(replace(block, hints=_hints(tile, schedule)))
+
+
+def _one_shape(shapes: Iterable[ir.Shape]) -> ir.Shape:
+    first, *others = dict.fromkeys(shapes)
+    if others:
+        listed = " and ".join(str(list(shape)) for shape in (first, *others))
         raise Misuse(f"a block's products have one shape, but these are {listed}", "Give each width its own block.")
-    *row_shape, width = shapes[0]
+    return first
+
+
+def _plain(sums: Sequence[Products]) -> Block:
+    pairs = [pair for total in sums for pair in total.terms]
+    *row_shape, width = _one_shape(_result_shape(a, b) for a, b in pairs)
     batched = any(math.prod(b.shape[:-2]) != 1 for _, b in pairs)
     batch_shape = tuple(row_shape[:-1]) if batched else ()
     batch, height = math.prod(batch_shape), math.prod(row_shape[len(batch_shape) :])
 
     def term(a: View, b: View) -> Term:
         depth = a.shape[-1]
+        if b.buffer.quantization and math.prod(b.shape[:-2]) not in (1, batch):
+            hint = "Choose each row's weight with `experts=`."
+            raise Misuse(f"a quantized weight serves one batch or all, but {b} would serve {list(batch_shape)}", hint)
         b = b.then("expand", (*batch_shape, depth, width)) if batched else b
         a = a.then("expand", (*row_shape, depth))
         return Term(a.then("reshape", (batch, height, depth)), b.then("reshape", (batch, depth, width)))
 
     accumulators = tuple(tuple(term(a, b) for a, b in total.terms) for total in sums)
-    return Header(Block(0, tuple(row_shape), width, pairs[0][0].dtype, accumulators, batch, _hints(tile, schedule)))
+    return Block(0, tuple(row_shape), width, pairs[0][0].dtype, accumulators, batch)
+
+
+def _expert_ids(build: Builder, experts: Any) -> View:
+    ids = build.memory(experts) if isinstance(experts, View | Node) else None
+    if not ids or not ids.shape or ir.kind_of(ids.dtype) != "int":
+        hint = "Pass each token's experts: an integer tensor of [T, k], or of [T]."
+        raise Misuse(f"`experts` takes a tensor of ids, but {{it}} is {describe(experts)}", hint, experts)
+    return ids
+
+
+def _routed(sums: Sequence[Products], ids: View) -> Block:
+    pairs = [pair for total in sums for pair in total.terms]
+    rows, tokens = math.prod(ids.shape), ids.shape[:-1]
+    for a, b in pairs:
+        if len(b.shape) != 3 or not 0 < b.shape[0] <= MAX_EXPERTS:
+            hint = "Weights stored as [E, N, K] need `.mT`. One that all rows share belongs in a block of its own."
+            cause = f"with `experts`, a right operand is [E, K, N], for 1 to {MAX_EXPERTS:,} experts, but {{it}} is {b}"
+            raise Misuse(cause, hint, b)
+        if a.shape[:-1] not in (ids.shape, (rows,), tokens, (*tokens, 1), (math.prod(tokens),)):
+            hint = "It has a row for each token, [T, K], or for each of a token's experts, [T, k, K]."
+            raise Misuse(f"{{it}} is {a}, but the experts' ids are {ids}", hint, a)
+    if len(counts := sorted({b.shape[0] for _, b in pairs})) > 1:
+        raise Misuse(f"a block's weights have one number of experts, but these have {' and '.join(map(str, counts))}")
+    width = _one_shape((*ids.shape, b.shape[-1]) for _, b in pairs)[-1]
+    accumulators = tuple(
+        tuple(Term(a.then("reshape", (1, math.prod(a.shape[:-1]), a.shape[-1])), b) for a, b in total.terms)
+        for total in sums
+    )
+    return Block(0, ids.shape, width, pairs[0][0].dtype, accumulators, experts=ids.then("reshape", (rows,)))
 
 
 @primitive("products")
@@ -114,6 +183,25 @@ def tiles(build: Builder, *tensors: Any) -> Header:
         raise Misuse("`tiles` needs a tensor with columns, but {it} has no dimensions", "", tensors[0])
     dtype = first.dtype if first.dtype.is_floating_point else torch.float32
     return Header(Block(0, first.shape[:-1], first.shape[-1], dtype), views)
+
+
+@primitive("products")
+def combine(build: Builder, y: Any, weights: Any = None) -> Header:
+    """`with combine(y, weights) as mixed:` opens a block over the tokens of `y`, [T, k, N], which is what their experts
+    gave. `mixed` is the fp32 sum over j of `weights[t, j] * y[t, j]`; without `weights`, the plain sum."""
+    view = build.memory(y)
+    if len(view.shape) < 3 or not view.dtype.is_floating_point:
+        hint = "Pass what a block with `experts=` stored."
+        raise Misuse(f"`combine` takes floats of [T, k, N], but {{it}} is {view}", hint, y)
+    *row_shape, choices, width = view.shape
+    rows, factors = math.prod(row_shape), None
+    if weights is not None:
+        factors = build.memory(weights)
+        if factors.shape not in (view.shape[:-1], (*view.shape[:-1], 1)) or not factors.dtype.is_floating_point:
+            raise Misuse(f"{{it}} is {factors}, but {view} takes floats of {list(view.shape[:-1])}", "", weights)
+        factors = factors.then("reshape", (rows, choices))
+    mixture = Mixture(view.then("reshape", (rows, choices, width)), factors)
+    return Header(Block(0, tuple(row_shape), width, view.dtype, mixture=mixture))
 
 
 def _result_shape(a: View, b: View) -> ir.Shape:

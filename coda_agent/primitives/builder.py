@@ -8,7 +8,7 @@ import torch
 
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block, Buffer, IndexCheck, Kind, Node, Op, Scalar, Tile, Vector, View
-from coda_agent.primitives.values import Misuse, Products, Size, describe
+from coda_agent.primitives.values import Misuse, Products, Size, describe, unquantized
 
 GROUP = Op("group", lambda x, how: how[0].meaning(x.unflatten(1, (x.shape[1] // how[1], how[1]))))
 SPREAD = Op("spread", lambda x, wide: x.repeat_interleave(wide.shape[1] // max(1, x.shape[1]), 1))
@@ -44,6 +44,7 @@ class Builder:
             ended = isinstance(value.type, Tile) and (not self.open or value.type.block < len(self.blocks) - 1)
             return self._after_its_block(value) if ended else value
         if isinstance(value, View):
+            unquantized(value)
             if value.buffer.computed and not value.steps and isinstance(value.buffer.computed.type, Vector):
                 return value.buffer.computed
             type = Vector(ir.kind_of(value.dtype), value.shape, self.written_by.get(value.buffer, -1))
@@ -58,7 +59,7 @@ class Builder:
     def memory(self, value: Any) -> View:
         """A tensor in memory. A computed vector gets a buffer."""
         if isinstance(value, View):
-            return value
+            return unquantized(value)
         node = self.operand(value)
         if isinstance(node.type, Tile):
             hint = "Use it as it is, or `store` it and use the result after this block."

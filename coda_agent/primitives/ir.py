@@ -33,6 +33,27 @@ def kind_of(dtype: torch.dtype) -> Kind:
     return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int"
 
 
+@dataclass(frozen=True)
+class Quantization:
+    """How a weight of [N, K] or [E, N, K] is held. Its value is (code - zero) * scale, rounded once to its dtype."""
+
+    format: Literal["int4", "int8", "fp8"]
+    group: int  # how many entries along K share a scale
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.format == "int4" else 8
+
+
+def quantization_of(argument: Argument) -> Quantization | None:
+    return getattr(argument, "quantization", None)
+
+
+def parts_of(weight: Any) -> tuple[torch.Tensor, ...]:
+    """A quantized weight's plain tensors: its codes, its scales, and any zero points."""
+    return weight.parts()
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """Memory: an argument, a computed vector, or else a place that blocks store to."""
@@ -41,6 +62,7 @@ class Buffer:
     dtype: torch.dtype
     argument: int | None = None
     computed: Node | None = None
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +93,8 @@ class View:
         return tensor
 
     def __str__(self) -> str:
-        return f"{DTYPE_NAMES[self.dtype]}{list(self.shape)}"
+        quantization = self.buffer.quantization
+        return f"{quantization.format if quantization else DTYPE_NAMES[self.dtype]}{list(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -164,8 +187,16 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Term:
-    left: View  # [batch, M, K]
-    right: View  # [batch, K, N]
+    left: View  # [batch, M, K]; with experts, each of its rows may serve several adjacent rows of the block
+    right: View  # [batch or experts, K, N]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What `combine` adds up."""
+
+    rows: View  # [M, k, N]
+    weights: View | None  # [M, k]
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +213,7 @@ class Hints:
 
 @dataclass(eq=False)
 class Block:
-    """One launch. Each accumulator is a sum of terms; a `tiles` block has none."""
+    """One launch. Each accumulator is a sum of terms; a `tiles` or `combine` block has none."""
 
     line: int
     row_shape: Shape
@@ -191,6 +222,8 @@ class Block:
     accumulators: tuple[tuple[Term, ...], ...] = ()
     batch: int = 1  # more than 1 where each batch has its own right operand
     hints: Hints = Hints()
+    experts: View | None = None  # [rows]: which right operand each row takes
+    mixture: Mixture | None = None  # its sum stands in for accumulator 0
     stores: list[Store] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
 
@@ -208,18 +241,32 @@ class Block:
         return [term for terms in self.accumulators for term in terms]
 
     @property
+    def expert_count(self) -> int:
+        return self.terms[0].right.shape[0] if self.experts else 0
+
+    @property
+    def quantized(self) -> bool:
+        return any(term.right.buffer.quantization for term in self.terms)
+
+    @property
+    def operands(self) -> list[View]:
+        """What the block reads before its epilogue."""
+        views = [self.experts, *(view for term in self.terms for view in (term.left, term.right))]
+        views += [self.mixture.rows, self.mixture.weights] if self.mixture else []
+        return [view for view in views if view]
+
+    @property
     def results(self) -> list[Node]:
         return [store.value for store in self.stores] + [reduction.value for reduction in self.reductions]
 
     @property
     def reads(self) -> list[View]:
-        operands = [view for term in self.terms for view in (term.left, term.right)]
-        return operands + [node.view for node in walk(self.results) if node.view]
+        return self.operands + [node.view for node in walk(self.results) if node.view]
 
 
 @dataclass(frozen=True)
 class IndexCheck:
-    """Labels or positions, which must lie in 0..bound-1 or be the ignored value."""
+    """Labels, positions or experts, which must lie in 0..bound-1 or be the ignored value."""
 
     indices: View
     bound: int

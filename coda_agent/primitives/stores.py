@@ -7,7 +7,7 @@ from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.ir import Buffer, Node, Store, Tile, View
 from coda_agent.primitives.loads import by_rows, tile
 from coda_agent.primitives.registry import primitive
-from coda_agent.primitives.values import Misuse, describe, dtype_of, whole_number
+from coda_agent.primitives.values import Misuse, describe, dtype_of, unquantized, whole_number
 
 MAX_ELEMENTS = 2**48
 
@@ -36,6 +36,7 @@ def _fitted_to(build: Builder, x: Any, into: Any, dtype: Any) -> Node:
     if not isinstance(into, View) or into.buffer.computed or not into.shape:
         hint = "Give an input, a stored result, `empty(...)`, or a view of one."
         raise Misuse(f"`into` takes a matrix in memory, but {{it}} is {describe(into)}", hint, into)
+    unquantized(into)
     if dtype is not None and dtype_of(dtype) != into.dtype:
         raise Misuse(f"{{it}} is {into}, so it cannot be stored in another dtype", "Leave `dtype` out.", into)
     node = build.on_chip(x)

@@ -54,6 +54,13 @@ def dtype_of(value: Any) -> torch.dtype:
     return value
 
 
+def unquantized(view: View) -> View:
+    if view.buffer.quantization:
+        hint = "It can be only a product's right operand, as in `gemm(x, w.T)`."
+        raise Misuse(f"{{it}} is a quantized weight, {view}", hint, view)
+    return view
+
+
 def describe(value: Any) -> str:
     if number_of(value) is not None:
         return f"the number {number_of(value)}"

@@ -96,7 +96,8 @@ class _Verifier:
         if isinstance(value, torch.Tensor):
             if value.dtype not in ir.DTYPE_NAMES:
                 raise InputError(f"argument {index + 1} is {value.dtype}; kernels take {', '.join(ir.DTYPES)}")
-            return View(Buffer(tuple(value.shape), value.dtype, argument=index), tuple(value.shape))
+            buffer = Buffer(tuple(value.shape), value.dtype, index, quantization=ir.quantization_of(value))
+            return View(buffer, buffer.shape)
         if isinstance(value, float):
             return self.build.node(ir.SCALAR_ARGUMENT, (), Scalar("float"), index)
         if isinstance(value, int):
@@ -159,7 +160,9 @@ class _Verifier:
         header = self.evaluate(item.context_expr, scope)
         if len(node.items) > 1 or not isinstance(header, blocks.Header) or item.optional_vars is None:
             hint = "Write `with gemm(a, b) as acc:`, `with gemm(a, b1, b2) as (x, y):` or `with tiles(x) as t:`."
-            raise self.syntax.error(node, "`with` opens one `gemm` or `tiles` block, and names its tile", hint)
+            raise self.syntax.error(
+                node, "`with` opens one `gemm`, `tiles` or `combine` block, and names its tile", hint
+            )
         tiles = self.apply(node, [], blocks.open_block, self.build, header)
         bare = len(tiles) == 1 and isinstance(item.optional_vars, ast.Name)
         self.assign(item.optional_vars, tiles[0] if bare else tiles, scope)
