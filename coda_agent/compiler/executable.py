@@ -17,7 +17,7 @@ from coda_agent.compiler.memory import Copy, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.source import Descriptor, Emitted, ScalarArgument
 from coda_agent.compiler.target import Target
-from coda_agent.primitives.ir import Argument, Buffer, Program, Shape, View
+from coda_agent.primitives.ir import Argument, Buffer, Program, Shape, View, parts_of
 from coda_agent.primitives.meaning import check_indices
 
 Allocate = Callable[[Shape, torch.dtype, torch.device], Tensor]
@@ -145,10 +145,15 @@ def _starter(work: Emitted | Copy, compiled: Any) -> Callable[[Slots], None]:
 def _getter(value: Any) -> Callable[[Slots], Any] | None:
     """How to find a parameter that changes from call to call."""
     if isinstance(value, Strided):
-        return lambda slots: slots[value.slot].data_ptr() + value.offset
+        return functools.partial(_address, value)
     if isinstance(value, ScalarArgument):
         return lambda slots: slots[value.index]
     if isinstance(value, Descriptor):
         at_address = functools.lru_cache(maxsize=256)(functools.partial(binaries.tensor_descriptor, value))
-        return lambda slots: at_address(slots[value.tensor.slot].data_ptr() + value.tensor.offset)
+        return lambda slots: at_address(_address(value.tensor, slots))
     return None
+
+
+def _address(tensor: Strided, slots: Slots) -> int:
+    held = slots[tensor.slot]
+    return (held if tensor.part is None else parts_of(held)[tensor.part]).data_ptr() + tensor.offset

@@ -12,6 +12,7 @@ from coda_agent.compiler.target import Target
 from coda_agent.compiler.tuning import lower
 from coda_agent.errors import InputError
 from coda_agent.primitives import Argument, parse, verify
+from coda_agent.primitives.ir import parts_of, quantization_of
 
 MAX_REMEMBERED = 256
 
@@ -56,6 +57,8 @@ class Kernel:
 def _signature(argument: Argument) -> Any:
     if not isinstance(argument, Tensor):
         return argument if isinstance(argument, int) else type(argument)
+    if quantization := quantization_of(argument):
+        return argument.dtype, argument.shape, quantization, *map(_signature, parts_of(argument))
     address = argument.data_ptr() if argument.layout == torch.strided else 0
     if not address and argument.numel() and not argument.is_meta:
         raise InputError(
