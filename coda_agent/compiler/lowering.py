@@ -14,6 +14,7 @@ from coda_agent.compiler.hopper.geometry import obstacle
 from coda_agent.compiler.memory import Memory, Strided
 from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.portable.plans import portable_plans
 from coda_agent.compiler.source import Descriptor, Emitted
 from coda_agent.compiler.target import Target
 from coda_agent.errors import CompilerError, InputError
@@ -34,9 +35,7 @@ def candidate_plans(
         if reason and backend == "hopper" and block.accumulators:
             raise InputError(f"the Hopper back end cannot take the block at line {block.line}: {reason}")
         on_hopper = not reason and backend != "portable"
-        plans.append(
-            planner.hopper_plans(block, memory, target) if on_hopper else planner.portable_plans(block, target)
-        )
+        plans.append(planner.hopper_plans(block, memory, target) if on_hopper else portable_plans(block, target))
     return plans
 
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
 
-import torch
-
 from coda_agent.compiler.hopper.geometry import MAX_ACCUMULATOR_COLUMNS, STEP, Geometry
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Consumers, Plan
@@ -104,30 +102,6 @@ def _tilings(block: Block, target: Target) -> Iterator[Plan]:
         group = 2 ** max(0, round(math.log2(target.multiprocessors * tile_n * count / tile_m) / 2))
         if tile_n * count <= MAX_ACCUMULATOR_COLUMNS and accumulator_registers <= 192 and tile_n % chunk == 0:
             yield Plan("hopper", tile_m, tile_n, STEP, chunk, 2, group, consumers=consumers)
-
-
-def portable_plans(block: Block, target: Target) -> list[Plan]:
-    least, count = max(place(block).least_chunk, 16), padded(max(len(block.accumulators), 1))
-    height, width = max(size_class(block), 16), max(padded(max(block.width, 1)), least)
-    if target.interpreted:
-        shapes = [(128, 128 * count, 64)]
-    elif not block.accumulators:
-        down_columns = any(reduction.axis == "column" for reduction in block.reductions)
-        shapes = [(64, 128, 0)] if down_columns else [(8, 512, 0), (32, 128, 0)]
-    elif any(term.left.dtype == torch.float32 for term in block.terms):
-        shapes = [(64, 64, 32), (128, 128, 32)]
-    else:
-        shapes = [(128, 128, 64), (128, 256, 64), (64, 128, 64), (64, 64, 64)]
-    plans = []
-    for rows, columns, tile_k in shapes:
-        tile_n = max(min(columns // count, width), least)
-        # A tile that had to be widened gives up rows.
-        tile_m = min(max(rows * columns // max(tile_n * count, columns), 16 if tile_k else 1), height)
-        stage_bytes = max((tile_m + tile_n * count) * tile_k * block.dtype.itemsize, 1)
-        stages = max(1, min(target.shared_bytes // stage_bytes, 4 if tile_k else 1))
-        warps = 8 if tile_m * tile_n * count >= (128 * 128 if tile_k else 64 * 128) else 4
-        plans.append(Plan("portable", tile_m, tile_n, tile_k, tile_n, stages, warps=warps))
-    return _hinted(block, list(dict.fromkeys(plans)))
 
 
 def _hinted(block: Block, plans: list[Plan]) -> list[Plan]:

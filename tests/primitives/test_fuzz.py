@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from coda_agent.compiler import Target
 from coda_agent.compiler.lowering import lower_with
-from coda_agent.compiler.planner import portable_plans
+from coda_agent.compiler.portable.plans import portable_plans
 from coda_agent.errors import ProgramError
 from coda_agent.primitives import meaning, parse, verify
 from coda_agent.primitives.registry import PRIMITIVES

@@ -6,6 +6,7 @@ import torch
 from coda_agent.compiler import Target, planner
 from coda_agent.compiler.hopper.geometry import Geometry, obstacle
 from coda_agent.compiler.memory import Memory
+from coda_agent.compiler.portable.plans import portable_plans
 from coda_agent.compiler.schedule import blocks
 from coda_agent.compiler.schedule.blocks import schedule_block
 from coda_agent.compiler.schedule.checker import violations
@@ -55,7 +56,7 @@ def test_each_builtin_block_gets_distinct_plans_that_fit_and_a_proved_schedule(n
     memory = Memory(arguments)
     for block in verify(parse(builtin_solution(name)), arguments).blocks:
         if obstacle(block, memory, H100):
-            plans = planner.portable_plans(block, H100)
+            plans = portable_plans(block, H100)
         else:
             plans = planner.hopper_plans(block, memory, H100)
             assert len({planner.arrangement(plan) for plan in plans}) == len(plans) <= planner.SHORTLIST
