@@ -1,0 +1,108 @@
+"""A quantized weight from plain codes, scales and zero points."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from coda_agent.compiler.layout import packing
+from coda_agent.errors import InputError
+from coda_agent.quantized import formats
+from coda_agent.quantized.formats import Format, Group
+from coda_agent.quantized.tensor import QuantizedTensor, pieces
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_RANGES = {"int4": (0, 15), "int8": (-128, 127)}
+_ZEROS = (0, 16)  # GPTQ's first format holds each zero point less one, and so reaches 16
+_MIDDLE = 8
+
+
+def from_codes(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, format: Format, group: int | None = None
+) -> QuantizedTensor:
+    """The weight (codes - zeros) * scales, of the codes' shape [N, K] or [E, N, K] and the scales' dtype.
+
+    Scales are 0-d, or [..., N, groups] with 1 for any size that they are shared along. Only int4 has zero points,
+    shaped like scales, and 8 by default. `group` is needed where the last group is short.
+    """
+    formats.check_format(format)
+    check_tensors(codes=codes, scales=scales, **({} if zeros is None else {"zeros": zeros}))
+    formats.check_weight(codes.shape, scales.dtype)
+    if format != "fp8":
+        _check_integers(f"{format} codes", codes, *_RANGES[format])
+    elif codes.dtype != torch.float8_e4m3fn:
+        raise InputError(f"fp8 codes are torch.float8_e4m3fn, but these are {codes.dtype}")
+    elif holds_for_any(codes.view(torch.uint8) & 0x7F == 0x7F):
+        raise InputError("some of these fp8 codes are NaN")
+    if holds_for_any(~scales.isfinite()):
+        raise InputError(f"some of these scales are infinite or NaN in {scales.dtype}")
+    size = _group(codes.shape[-1], scales.shape[-1] if scales.ndim else 1, group)
+    shape = (*codes.shape[:-1], -(-codes.shape[-1] // size) if isinstance(size, int) else 1)
+    factors = [_spread("scales", scales.detach(), shape)]
+    if format == "int4":
+        zeros = torch.full((), _MIDDLE, device=codes.device) if zeros is None else zeros
+        _check_integers("zero points", zeros, *_ZEROS)
+        factors.append(_spread("zero points", zeros.to(torch.uint8), shape))
+    elif zeros is not None:
+        raise InputError(f"only int4 has zero points, and this is {format}")
+    return pack(codes.detach().to(formats.CODE_DTYPES[format]), factors, format, size)
+
+
+def pack(codes: Tensor, factors: Sequence[Tensor], format: Format, group: Group) -> QuantizedTensor:
+    """From valid codes, and scales and any zero points of [..., N, groups]."""
+    depth = codes.shape[-1]
+    held = formats.held_as(format, group, depth)
+    (codes_shape, _), (scales_shape, _), *_ = formats.part_types(codes.shape, factors[0].dtype, held).values()
+    parts = [torch.empty(codes_shape, dtype=torch.uint8, device=codes.device)]
+    for piece in pieces(codes.shape) if codes.numel() else ():
+        parts[0][piece] = packing.pack_codes(codes[piece].view(torch.uint8), held.bits)
+    for factor in factors:
+        if isinstance(group, int) and held.group < group < depth:
+            factor = factor.repeat_interleave(group // held.group, -1)
+        factor = factor[..., : -(-depth // held.group)]
+        parts.append(packing.pack_scales(pad(factor, (0, scales_shape[-2] - factor.shape[-1]))))
+    return QuantizedTensor(parts, codes.shape, held)
+
+
+def check_tensors(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"`{name}` is a tensor, but this is a {type(tensor).__name__}")
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"`{name}` on {tensor.device}" for name, tensor in tensors.items())
+        raise InputError(f"a weight's tensors are on one device, but these are {places}")
+
+
+def holds_for_any(condition: Tensor) -> bool:
+    return not condition.is_meta and bool(condition.any())
+
+
+def _check_integers(name: str, values: Tensor, least: int, most: int) -> None:
+    if values.dtype not in _INTEGERS:
+        raise InputError(f"{name} are integers, but these are {values.dtype}")
+    if values.numel() and not values.is_meta:
+        low, high = map(int, values.aminmax())
+        if low < least or high > most:
+            raise InputError(f"{name} lie in {least}..{most}, but these reach from {low} to {high}")
+
+
+def _group(depth: int, groups: int, given: int | None) -> Group:
+    if given is not None:
+        formats.check_group(given)
+        return given
+    if groups <= 1:
+        return "channel"
+    if not depth or depth % (groups * formats.LEAST_GROUP):
+        raise InputError(
+            f"{groups} scales do not split a row of {depth} into equal groups of a multiple of {formats.LEAST_GROUP}. "
+            "Scales are [..., N, groups]; give `group` if the last group is short"
+        )
+    return depth // groups
+
+
+def _spread(name: str, factor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    fits = factor.ndim == len(shape) and all(size in (1, full) for size, full in zip(factor.shape, shape, strict=True))
+    if factor.ndim and not fits:
+        raise InputError(f"these codes need {name} of {list(shape)}, but they are {list(factor.shape)}")
+    return factor.expand(shape)

@@ -1,0 +1,54 @@
+"""The formats, the group sizes, and the shapes that a weight's parts have."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from coda_agent.compiler.layout import packing
+from coda_agent.errors import InputError
+from coda_agent.primitives.ir import Quantization, Shape
+
+Format = Literal["int4", "int8", "fp8"]
+Group = int | Literal["channel", "tensor"]
+
+CODE_DTYPES: dict[Format, torch.dtype] = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+DEFAULT_GROUPS: dict[Format, Group] = {"int4": 128, "int8": "channel", "fp8": "channel"}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+LEAST_GROUP = 16  # the depth of one tensor core instruction
+
+
+def check_format(format: Any) -> None:
+    if not isinstance(format, str) or format not in CODE_DTYPES:
+        raise InputError(f"the formats are {', '.join(CODE_DTYPES)}, and {format!r} is not one")
+
+
+def check_group(group: Any) -> None:
+    if group not in ("channel", "tensor") and not (type(group) is int and group > 0 and group % LEAST_GROUP == 0):
+        raise InputError(f'a group is a multiple of {LEAST_GROUP}, "channel" or "tensor", but this is {group!r}')
+
+
+def check_weight(shape: Sequence[int], dtype: torch.dtype) -> None:
+    if len(shape) not in (2, 3):
+        raise InputError(f"a quantized weight is [N, K] or [E, N, K], but this is {list(shape)}")
+    if dtype not in FLOATS:
+        raise InputError(f"a quantized weight and its scales are bf16, fp16 or fp32, but these are {dtype}")
+
+
+def held_as(format: Format, group: Group, depth: int) -> Quantization:
+    """Kernels need a group to be whole blocks, or to divide one. Any other is held as several with equal scales."""
+    if isinstance(group, str) or group >= depth:
+        return Quantization(format, max(_padded(depth), packing.BLOCK))
+    return Quantization(format, math.gcd(group, packing.BLOCK) if group % packing.BLOCK else group)
+
+
+def part_types(shape: Sequence[int], dtype: torch.dtype, held: Quantization) -> dict[str, tuple[Shape, torch.dtype]]:
+    """There are scales for the padding too, so that a kernel reads whole blocks."""
+    scales = packing.scales_shape(shape, -(-_padded(shape[-1]) // held.group))
+    types = {"codes": (packing.codes_shape(shape, held.bits), torch.uint8), "scales": (scales, dtype)}
+    return types | ({"zeros": (scales, torch.uint8)} if held.format == "int4" else {})
+
+
+def _padded(depth: int) -> int:
+    return depth + -depth % packing.BLOCK
