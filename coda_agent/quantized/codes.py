@@ -14,7 +14,6 @@ from coda_agent.quantized.tensor import QuantizedTensor, pieces
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _RANGES = {"int4": (0, 15), "int8": (-128, 127)}
-_ZEROS = (0, 16)  # GPTQ's first format holds each zero point less one, and so reaches 16
 _MIDDLE = 8
 
 
@@ -37,12 +36,16 @@ def from_codes(
         raise InputError("some of these fp8 codes are NaN")
     if holds_for_any(~scales.isfinite()):
         raise InputError(f"some of these scales are infinite or NaN in {scales.dtype}")
-    size = _group(codes.shape[-1], scales.shape[-1] if scales.ndim else 1, group)
+    if group is None:
+        hint = "scales are [..., N, groups], and `group` is needed if the last group is short"
+        group = group_of(codes.shape[-1], scales.shape[-1] if scales.ndim else 1, hint)
+    size: Group = "channel" if group is None else group
+    formats.check_group(size)
     shape = (*codes.shape[:-1], -(-codes.shape[-1] // size) if isinstance(size, int) else 1)
     factors = [_spread("scales", scales.detach(), shape)]
     if format == "int4":
         zeros = torch.full((), _MIDDLE, device=codes.device) if zeros is None else zeros
-        _check_integers("zero points", zeros, *_ZEROS)
+        _check_integers("zero points", zeros, *_RANGES[format])
         factors.append(_spread("zero points", zeros.to(torch.uint8), shape))
     elif zeros is not None:
         raise InputError(f"only int4 has zero points, and this is {format}")
@@ -65,6 +68,16 @@ def pack(codes: Tensor, factors: Sequence[Tensor], format: Format, group: Group)
     return QuantizedTensor(parts, codes.shape, held)
 
 
+def group_of(depth: int, groups: int, hint: str) -> int | None:
+    """The size of equal groups, where a row has several."""
+    if groups <= 1:
+        return None
+    if not depth or depth % (groups * formats.LEAST_GROUP):
+        cause = f"{groups} scales do not split a row of {depth} into equal multiples of {formats.LEAST_GROUP}"
+        raise InputError(f"{cause}: {hint}")
+    return depth // groups
+
+
 def check_tensors(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
@@ -85,20 +98,6 @@ def _check_integers(name: str, values: Tensor, least: int, most: int) -> None:
         low, high = map(int, values.aminmax())
         if low < least or high > most:
             raise InputError(f"{name} lie in {least}..{most}, but these reach from {low} to {high}")
-
-
-def _group(depth: int, groups: int, given: int | None) -> Group:
-    if given is not None:
-        formats.check_group(given)
-        return given
-    if groups <= 1:
-        return "channel"
-    if not depth or depth % (groups * formats.LEAST_GROUP):
-        raise InputError(
-            f"{groups} scales do not split a row of {depth} into equal groups of a multiple of {formats.LEAST_GROUP}. "
-            "Scales are [..., N, groups]; give `group` if the last group is short"
-        )
-    return depth // groups
 
 
 def _spread(name: str, factor: Tensor, shape: tuple[int, ...]) -> Tensor:

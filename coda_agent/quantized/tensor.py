@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         value = self._parts[1].new_empty(self.shape)
-        for piece in pieces(self.shape):
+        for piece in () if self.is_meta else pieces(self.shape):
             codes, scales, zeros = self._piece(piece).unpack()
             levels = in_groups(codes.float(), self.quantization.group)
             levels = levels if zeros is None else levels - zeros[..., None]
@@ -102,6 +102,11 @@ class QuantizedTensor(Tensor):
             raise InputError(f"a quantized weight is read-only, and {func} would write to it")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def dequantized(values: Iterable[Any]) -> tuple[Any, ...]:
+    """With each quantized weight among them as a plain tensor."""
+    return tuple(value.dequantize() if isinstance(value, QuantizedTensor) else value for value in values)
 
 
 def pieces(shape: Sequence[int]) -> Iterator[slice]:
