@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from coda_agent.quantized import QuantizedTensor
 from coda_agent.tasks.code import Code
-from coda_agent.tasks.inputs import Argument, Below, Gaussian, ScalarInput, TensorInput
+from coda_agent.tasks.inputs import Argument, Below, Experts, Gaussian, ScalarInput, TensorInput
 from coda_agent.tasks.model import Task
+from coda_agent.tasks.routing import draw_experts
 from coda_agent.tasks.sizes import Sizes
 
 _DEFAULT_BELOW = 16
@@ -57,7 +59,7 @@ def draw(
     device: torch.device | str = "cpu",
     vary_scalars: bool = False,
 ) -> tuple[Argument, ...]:
-    """Random arguments, the same for one seed and kind of device. `distribution` shapes the `normal` inputs."""
+    """Random arguments, the same for one seed and kind of device. `distribution` shapes activations and routing."""
     generator = torch.Generator(device).manual_seed(seed)
     arguments = draw_declared(task, sizes, generator, distribution, vary_scalars)
     if not task.backward:
@@ -83,11 +85,16 @@ def draw_declared(
             arguments[entry.name] = _draw_tensor(entry, bound, distribution, generator).to(entry.dtype)
     if task.prepare:
         arguments |= _prepared(task, task.prepare, arguments, bound, seed)
+    for entry in task.tensors:
+        if isinstance(value := arguments[entry.name], torch.Tensor) and not isinstance(value, QuantizedTensor):
+            arguments[entry.name] = entry.held(value)
     return tuple(arguments.values())
 
 
 def _draw_tensor(entry: TensorInput, sizes: Sizes, distribution: str, generator: torch.Generator) -> torch.Tensor:
     shape, values = entry.shape_at(sizes), entry.values
+    if isinstance(values, Experts):
+        return draw_experts(shape, values.limit.at(sizes), distribution, generator)
     if isinstance(values, Below):
         return _draw_indices(shape, values.limit.at(sizes), values.ignore, generator)
     if not entry.dtype.is_floating_point and not isinstance(values, Gaussian):
@@ -135,5 +142,11 @@ def _prepared(task: Task, prepare: Code, drawn: dict[str, Argument], sizes: Size
             found = list(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
             if found != shape:
                 raise prepare.error(f"returned {found} for `{entry}`, which is {shape} here")
+            if isinstance(value, QuantizedTensor) and _kind(value) != _kind(entry.placeholder(sizes)):
+                raise prepare.error(f"returned {value} for `{entry}`")
             result[entry.name] = value.detach().to(device, entry.dtype).contiguous()
     return result
+
+
+def _kind(value: Argument) -> object:
+    return (value.dtype, value.quantization) if isinstance(value, QuantizedTensor) else None

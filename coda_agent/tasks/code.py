@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from coda_agent.errors import InputError
+from coda_agent.quantized.tensor import dequantized
 
 
 class TaskCodeError(InputError):
@@ -43,7 +44,8 @@ class Code:
             return function(*arguments)
 
     def outputs(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        result = self(*arguments)
+        """A task's code never meets a quantized weight, only its value."""
+        result = self(*dequantized(arguments))
         outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
         if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
             kinds = ", ".join(type(output).__name__ for output in outputs) or "nothing"

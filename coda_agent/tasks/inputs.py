@@ -7,7 +7,9 @@ from typing import Literal
 import torch
 
 from coda_agent.primitives.ir import DTYPE_NAMES, DTYPES, Argument
-from coda_agent.tasks.sizes import Size
+from coda_agent.quantized import quantize
+from coda_agent.quantized.formats import Format, Group
+from coda_agent.tasks.sizes import Size, SizeError
 
 
 def dtype_named(name: str) -> torch.dtype | None:
@@ -31,7 +33,24 @@ class Below:
     ignore: int | None = None
 
 
-Values = Literal["normal", "weight", "positive"] | Gaussian | Below
+@dataclass(frozen=True)
+class Experts:
+    """Each token's experts: whole numbers from 0 up to a limit, distinct along the last dimension."""
+
+    limit: Size
+
+
+Values = Literal["normal", "weight", "positive"] | Gaussian | Below | Experts
+
+
+@dataclass(frozen=True)
+class Quantized:
+    format: Format
+    group: Group
+
+    def __str__(self) -> str:
+        shared = f"group of {self.group}" if isinstance(self.group, int) else self.group
+        return f"quantized to {self.format}, with a scale for each {shared}"
 
 
 @dataclass(frozen=True)
@@ -40,15 +59,24 @@ class TensorInput:
     dtype: torch.dtype
     shape: tuple[Size, ...]
     values: Values = "normal"
+    quantized: Quantized | None = None
 
     def __str__(self) -> str:
-        return f"{self.name}: {DTYPE_NAMES[self.dtype]}[{', '.join(map(str, self.shape))}]"
+        declared = f"{self.name}: {DTYPE_NAMES[self.dtype]}[{', '.join(map(str, self.shape))}]"
+        return f"{declared} ({self.quantized})" if self.quantized else declared
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(size.at(sizes) for size in self.shape)
+        shape = tuple(size.at(sizes) for size in self.shape)
+        if isinstance(self.values, Experts) and shape[-1] > (count := self.values.limit.at(sizes)):
+            raise SizeError(f"a token cannot have {shape[-1]} distinct experts out of {count}")
+        return shape
+
+    def held(self, value: torch.Tensor) -> torch.Tensor:
+        """A plain tensor of the declared dtype, as a kernel takes it."""
+        return quantize(value, self.quantized.format, self.quantized.group) if self.quantized else value
 
     def placeholder(self, sizes: Mapping[str, int]) -> Argument:
-        return torch.empty(self.shape_at(sizes), dtype=self.dtype, device="meta")
+        return self.held(torch.empty(self.shape_at(sizes), dtype=self.dtype, device="meta"))
 
 
 @dataclass(frozen=True)

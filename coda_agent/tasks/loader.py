@@ -4,11 +4,25 @@ import keyword
 import math
 import re
 from collections.abc import Collection
+from typing import Any
 
 from coda_agent.documents import Entry, read_document, suggest
+from coda_agent.errors import InputError
+from coda_agent.primitives.blocks import MAX_EXPERTS
 from coda_agent.primitives.ir import DTYPES
+from coda_agent.quantized import formats
 from coda_agent.tasks.code import Code, parse_code
-from coda_agent.tasks.inputs import Below, Gaussian, Input, ScalarInput, TensorInput, Values, dtype_named
+from coda_agent.tasks.inputs import (
+    Below,
+    Experts,
+    Gaussian,
+    Input,
+    Quantized,
+    ScalarInput,
+    TensorInput,
+    Values,
+    dtype_named,
+)
 from coda_agent.tasks.model import Task
 from coda_agent.tasks.sizes import Size, SizeError, Sizes, format_sizes, parse_size
 
@@ -53,6 +67,11 @@ def parse_task(text: str, origin: str = "<task>") -> Task:
     )
     if task.saved and not task.gradients:
         raise entries["saved"].error("`saved` belongs to a backward task: name the inputs in `gradients` too")
+    if task.gradients and (weights := [tensor.name for tensor in task.tensors if tensor.quantized]):
+        raise entries["gradients"].error(
+            f"a backward task cannot have the quantized input `{weights[0]}`: "
+            "its gradients would multiply along the weight's rows, and kernels multiply only along K"
+        )
     for sizes, entry in zip(shapes, entries["shapes"].items(), strict=True):
         _check_extents(task, sizes, entry)
     return task
@@ -93,7 +112,7 @@ def _input(name: str, entry: Entry) -> Input:
     if entry.is_number:
         value = entry.number()
         return ScalarInput(name, entry.integer() if isinstance(value, int) else _finite(entry))
-    fields = entry.mapping(("type", "values"), ["type"]) if entry.is_mapping else {"type": entry}
+    fields = entry.mapping(("type", "values", "quantized"), ["type"]) if entry.is_mapping else {"type": entry}
     written = fields["type"]
     if not (match := _TYPE.fullmatch(written.text())):
         raise written.error(f"`{name}` must be a number or a type such as bf16[M, K], but is `{written.text()[:60]}`")
@@ -102,10 +121,28 @@ def _input(name: str, entry: Entry) -> Input:
     dimensions = match[2].strip().removesuffix(",").split(",") if match[2].strip() else []
     if len(dimensions) > MAX_RANK:
         raise written.error(f"a tensor may have {MAX_RANK} dimensions, and `{name}` has {len(dimensions)}")
-    values = _values(fields["values"]) if "values" in fields else "normal"
+    quantized = _quantized(fields["quantized"]) if "quantized" in fields else None
+    if quantized and not (dtype.is_floating_point and len(dimensions) in (2, 3)):
+        raise written.error(f"`{name}` is quantized, so its type is that of its value: floats of [N, K] or [E, N, K]")
+    values = _values(fields["values"]) if "values" in fields else "weight" if quantized else "normal"
+    if isinstance(values, Experts) and (dtype not in (DTYPES["int32"], DTYPES["int64"]) or not dimensions):
+        raise written.error(f"`{name}` holds each token's experts, so its type is int32 or int64, such as int32[T, k]")
     if values == "weight" and not dtype.is_floating_point:
         raise entry.error(f"`{name}` holds whole numbers, so it cannot be a `weight`; use `values: {{below: N}}`")
-    return TensorInput(name, dtype, tuple(_size(text, written) for text in dimensions), values)
+    return TensorInput(name, dtype, tuple(_size(text, written) for text in dimensions), values, quantized)
+
+
+def _quantized(entry: Entry) -> Quantized:
+    fields = entry.mapping(("format", "group"), ["format"]) if entry.is_mapping else {"format": entry}
+    format: Any = _known(fields["format"], formats.CODE_DTYPES, "format")
+    if "group" not in fields:
+        return Quantized(format, formats.DEFAULT_GROUPS[format])
+    group: Any = fields["group"].integer() if fields["group"].is_number else fields["group"].text()
+    try:
+        formats.check_group(group)
+    except InputError as error:
+        raise fields["group"].error(str(error)) from None
+    return Quantized(format, group)
 
 
 def _size(text: str, entry: Entry) -> Size:
@@ -125,7 +162,10 @@ def _finite(entry: Entry) -> float:
 def _values(entry: Entry) -> Values:
     if not entry.is_mapping:
         return _known(entry, ("normal", "weight", "positive"), "kind of values")  # type: ignore[return-value]
-    fields = entry.mapping(("mean", "std", "below", "ignore"))
+    fields = entry.mapping(("mean", "std", "below", "ignore", "experts"))
+    if "experts" in fields:
+        entry.mapping(("experts",))
+        return Experts(_size(fields["experts"].text(), fields["experts"]))
     if fields.keys() <= {"mean", "std"}:
         moments = {"mean": 0.0, "std": 1.0} | {key: _finite(field) for key, field in fields.items()}
         if moments["std"] < 0:
@@ -142,7 +182,7 @@ def _size_names(inputs: tuple[Input, ...]) -> dict[str, str]:
     users: dict[str, str] = {}
     for entry in inputs:
         if isinstance(entry, TensorInput):
-            limits = [entry.values.limit] if isinstance(entry.values, Below) else []
+            limits = [entry.values.limit] if isinstance(entry.values, Below | Experts) else []
             for name in (name for size in (*entry.shape, *limits) for name in size.names if name not in integers):
                 users.setdefault(name, entry.name)
     return users
@@ -218,6 +258,8 @@ def _check_extents(task: Task, sizes: Sizes, entry: Entry) -> None:
             total += math.prod(tensor.shape_at(bound)) * tensor.dtype.itemsize
             if isinstance(tensor.values, Below) and not 0 < tensor.values.limit.at(bound) < 2**63:
                 raise SizeError(f"`below: {tensor.values.limit}` must be positive, and fit in 64 bits")
+            if isinstance(tensor.values, Experts) and not 0 < tensor.values.limit.at(bound) <= MAX_EXPERTS:
+                raise SizeError(f"`experts: {tensor.values.limit}` must come to between 1 and {MAX_EXPERTS}")
         except SizeError as error:
             raise entry.error(f"in `{tensor.name}` at {format_sizes(sizes)}, {error}") from None
         if total > MAX_INPUT_BYTES:

@@ -81,6 +81,6 @@ class Task:
         return self.backward.traced(arguments)(*arguments) if self.backward else self.code.outputs(*arguments)
 
     def rivals(self, arguments: Sequence[Argument]) -> dict[str, Callable[..., Any]]:
-        """The bare functions that a kernel is timed against, on arguments of these shapes."""
+        """The bare functions that a kernel is timed against, on plain arguments of these shapes."""
         rivals = {"reference": self.backward.traced(arguments) if self.backward else self.code.function}
         return rivals | ({"baseline": self.baseline.function} if self.baseline else {})

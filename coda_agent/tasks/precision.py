@@ -36,6 +36,7 @@ def exact(task: Task, arguments: Sequence[Argument]) -> tuple[torch.Tensor, ...]
 
 
 def _wide_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a quantized weight, its value."""
     return tensor.detach().to(_wide(tensor.dtype), copy=True)
 
 

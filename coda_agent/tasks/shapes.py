@@ -11,6 +11,7 @@ import torch
 
 from coda_agent.tasks.arguments import draw_declared
 from coda_agent.tasks.code import TaskCodeError
+from coda_agent.tasks.inputs import Experts
 from coda_agent.tasks.model import Task
 from coda_agent.tasks.sizes import Size, SizeError, Sizes
 
@@ -76,17 +77,30 @@ def _wanted(task: Task, scale: _Scale, rng: random.Random) -> Sizes:
         elif sizes[name] <= _HEAD < target:
             target = rng.randint(_HEAD // 2 + 8, _HEAD - 40)
         sizes[name] = target
+    experts = _few_experts(task, sizes, scale, rng)
     for tensor in task.tensors:
         for size in tensor.shape:
             if str(size) not in size.names:
                 _shrink(task, sizes, [size], scale.extent, evenly=True)
-        if len(tensor.shape) > 2:  # few batches, each of several tiles
+        if len(tensor.shape) > 2 and tensor.shape[0] not in experts:  # few batches, each of several tiles
             _shrink(task, sizes, tensor.shape[:-1], scale.extent, evenly=False)
     taken = {sizes[name] for name in sizes if name not in free}
     for name in free:
         sizes[name] = _ragged(task, name, sizes[name], scale.alignment, taken)
         taken.add(sizes[name])
     return sizes
+
+
+def _few_experts(task: Task, sizes: Sizes, scale: _Scale, rng: random.Random) -> list[Size]:
+    """Lowers each number of experts to a few more than a token has, so that each gets several tiles. Returns them."""
+    timed, counts = task.bind(task.shapes[0]), []
+    for tensor in task.tensors:
+        if isinstance(tensor.values, Experts):
+            counts.append(count := tensor.values.limit)
+            if str(count) in _free(task):
+                sizes[str(count)] = min(count.at(timed), tensor.shape_at(timed)[-1] + rng.randint(2, 5))
+            _shrink(task, sizes, tensor.shape, 2 * scale.extent, evenly=True)
+    return counts
 
 
 def _shrink(task: Task, sizes: Sizes, dimensions: Sequence[Size], extent: int, evenly: bool) -> None:

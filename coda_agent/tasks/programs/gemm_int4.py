@@ -1,0 +1,4 @@
+def kernel(x, w):
+    with gemm(x, w.T) as acc:
+        out = store(acc)
+    return out
