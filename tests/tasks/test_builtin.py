@@ -32,9 +32,10 @@ def test_the_known_solution_means_what_the_reference_does(name, kind, distributi
 @every_task
 def test_the_known_solution_has_the_references_shapes_and_dtypes_when_timed(name):
     task = load_task(name)
-    arguments = meta_arguments(task, task.shapes[0])
+    arguments = meta_arguments(task, task.shapes[-1])
     program = verify(parse(builtin_solution(name)), arguments)
-    expected = [(tuple(x.shape), x.dtype) for x in task.reference(*arguments)]
+    with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):  # for a loop over experts
+        expected = [(tuple(x.shape), x.dtype) for x in task.reference(*arguments)]
     assert [(tuple(x.shape), x.dtype) for x in program.outputs] == expected
 
 
