@@ -105,7 +105,9 @@ def _signature(kernel: Emitted) -> tuple[tuple[str, str, int], ...]:
     return tuple(
         (
             p.name,
-            mangle_type(tensor_descriptor(p.value, 0)) if isinstance(p.value, Descriptor) else p.type,
+            mangle_type(tensor_descriptor(p.value, 0))
+            if isinstance(p.value, Descriptor) and p.type == "descriptor"
+            else p.type,
             p.divisibility,
         )
         for p in kernel.parameters

@@ -1,8 +1,8 @@
 """The lowering of a block's epilogue, one chunk of columns at a time. Both back ends share it.
 
 The back end defines `first_row`, `row_end`, `row_part`, `column_tile`, and in each chunk `strip`, the chunk's number
-across the whole width, and `acc0`, `acc1`.... As it stands this class loads and stores through pointers and leaves
-layouts to Triton, which is the portable back end; the Hopper back end overrides those parts.
+across the whole width, and `acc0`, `acc1`.... With experts, `first_row` is a place in the route's list of rows.
+As it stands this class loads and stores through pointers and leaves layouts to Triton; back ends override those parts.
 """
 
 import math
@@ -41,7 +41,8 @@ class Epilogue:
         self.block, self.plan, self.memory, self.parameters = block, plan, memory, parameters
         self.placement = place(block)
         self.tile_columns = self.placement.accumulator.columns(plan.tile_n)
-        self.row_tiles = ceil_div(block.height, plan.tile_m)
+        self.route = memory.route(block, plan.tile_m) if block.experts else None
+        self.row_tiles = self.route.capacity if self.route else ceil_div(block.height, plan.tile_m)
         self.column_tiles = ceil_div(block.width, self.tile_columns)
         self.ragged = block.width % self.tile_columns != 0 or self.placement.accumulator.period > 1
         self.before, self.body, self.after = Code(), Code(), Code()  # for each tile; for each chunk; for each tile
@@ -109,7 +110,10 @@ class Epilogue:
         return frame.lanes.count(self.plan.chunk)
 
     def rows(self, frame: Frame) -> str:
-        return self.name(self.before, "rows", f"first_row + {self.arange(self.plan.rows, 0, frame)}")
+        rows = f"first_row + {self.arange(self.plan.rows, 0, frame)}"
+        if self.route:
+            rows = f"tl.load({self.parameters.pointer('rows_of_route', self.route.rows)} + {rows})"
+        return self.name(self.before, "rows", rows)
 
     def lanes(self, frame: Frame) -> str:
         return self.name(self.before, "lanes", self.arange(self.count(frame), 1, frame))

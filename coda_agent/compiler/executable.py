@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
+import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from coda_agent.compiler import binaries, interpreter
+from coda_agent.compiler import binaries
 from coda_agent.compiler.binaries import Resources
-from coda_agent.compiler.memory import Copy, Strided
+from coda_agent.compiler.indices import IndexChecker
+from coda_agent.compiler.launcher import Launcher, Values, caller_on, launcher
+from coda_agent.compiler.memory import Copy
 from coda_agent.compiler.plan import Plan
-from coda_agent.compiler.source import Descriptor, Emitted, ScalarArgument
+from coda_agent.compiler.source import Emitted
 from coda_agent.compiler.target import Target
-from coda_agent.primitives.ir import Argument, Buffer, Program, Shape, View, parts_of
-from coda_agent.primitives.meaning import check_indices
+from coda_agent.primitives.ir import Argument, Buffer, Program, Shape, View, parts_of, quantization_of
 
 Allocate = Callable[[Shape, torch.dtype, torch.device], Tensor]
 Slots = Sequence[Any]
@@ -27,7 +29,7 @@ Slots = Sequence[Any]
 @dataclass(frozen=True)
 class Launch:
     line: int
-    kind: Literal["gemm", "tiles", "vector", "copy"]
+    kind: Literal["gemm", "tiles", "combine", "route", "vector", "copy"]
     backend: Literal["hopper", "portable", "torch"]
     work: Emitted | Copy
     bytes: int  # the least that it must read and write
@@ -36,6 +38,7 @@ class Launch:
     flops: int = 0
     plan: Plan | None = None
     reason: str = ""  # why a block is not on the Hopper back end
+    avoidable_bytes: int = 0  # of `bytes`: the weights that it would skip if every row took the same expert
 
     @property
     def name(self) -> str:
@@ -53,37 +56,44 @@ class Executable:
     launches: tuple[Launch, ...]
     allocations: tuple[tuple[Shape, torch.dtype], ...]
     slots: dict[Buffer, int]
-    _starters: dict[torch.device, list[Callable[[Slots], None]]] = field(default_factory=dict, init=False)
+    # A call borrows a runner, so that threads never share one.
+    _idle: dict[torch.device, list[_Runner]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def run(
         self, arguments: Sequence[Argument], allocate: Allocate | None = None, check: bool = True
     ) -> tuple[Tensor, ...]:
-        """The outputs. `check` waits for the GPU, to raise if an index was out of range; else those give NaN."""
+        """The outputs. With `check`, an index out of range raises; without, or in a CUDA graph, it gives NaN."""
         device = device_of(arguments)
-        slots = self._slots(arguments, device, allocate)
-        with _current(device):
-            for start in self._started_by(device):
-                start(slots)
-        if check and self.program.checks and not capturing(device):
-            for index_check in self.program.checks:
-                check_indices(index_check, self._tensor(index_check.indices, slots))
-        return tuple(self._tensor(view, slots) for view in self.program.outputs)
+        idle = self._idle.setdefault(device, [])
+        try:
+            runner = idle.pop()
+        except IndexError:
+            runner = None
+        runner = runner or _Runner(self, arguments, device)
+        try:
+            return runner.run(arguments, allocate, check)
+        finally:
+            idle.append(runner)
 
     @property
     def plans(self) -> dict[int, Plan]:
         return {launch.block: launch.plan for launch in self.launches if launch.block is not None and launch.plan}
 
     def calls(self, arguments: Sequence[Argument]) -> list[Callable[[], None]]:
-        """Each launch alone, over buffers that they share. The arguments' device must be the current one."""
-        device = device_of(arguments)
-        slots = self._slots(arguments, device, None)
-        return [functools.partial(start, slots) for start in self._started_by(device)]
+        """Each launch alone, over buffers that they share."""
+        runner = _Runner(self, arguments, device_of(arguments))
+        slots, values = runner.fill(arguments, None)
+        return [functools.partial(runner.on_device, runner.start, [step], slots, values) for step in runner.steps]
 
     def resources(self) -> list[Resources | None]:
         return [kernel and binaries.resources(kernel, self.target) for kernel in self.compiled()]
 
     def compiled(self) -> list[Any]:
         """Triton's compiled kernel for each launch that has one."""
+        return self._compiled
+
+    @functools.cached_property
+    def _compiled(self) -> list[Any]:
         if self.target.interpreted:
             return [None] * len(self.launches)
         kernels = [launch.work for launch in self.launches if isinstance(launch.work, Emitted)]
@@ -97,63 +107,81 @@ class Executable:
         launches[index] = replace(launches[index], work=replace(work, source=source))
         return replace(self, launches=tuple(launches))
 
-    def _slots(self, arguments: Sequence[Argument], device: torch.device, allocate: Allocate | None) -> Slots:
-        if allocate:
-            return [*arguments, *(allocate(shape, dtype, device) for shape, dtype in self.allocations)]
-        return [*arguments, *(torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.allocations)]
 
-    def _tensor(self, view: View, slots: Slots) -> Tensor:
-        return view.of(slots[self.slots[view.buffer]])
+class _Runner:
+    """All that a call can work out beforehand, for one device. What is left counts towards a block's host time."""
 
-    def _started_by(self, device: torch.device) -> list[Callable[[Slots], None]]:
-        if device not in self._starters:
-            pairs = zip(self.launches, self.compiled(), strict=True)
-            self._starters[device] = [_starter(launch.work, compiled) for launch, compiled in pairs]
-        return self._starters[device]
+    def __init__(self, executable: Executable, arguments: Sequence[Argument], device: torch.device) -> None:
+        program, target, slots = executable.program, executable.target, executable.slots
+        self.device, self.on_device = device, caller_on(target, device)
+        self.steps = [
+            launch.work if isinstance(launch.work, Copy) else launcher(launch.work, compiled, target, device)
+            for launch, compiled in zip(executable.launches, executable.compiled(), strict=True)
+        ]
+        self.readers = [*map(_reader, arguments), *[Tensor.data_ptr] * len(executable.allocations)]
+        self.allocations = list(executable.allocations)
+        checked = [(slots[check.indices.buffer], IndexChecker(check, device)) for check in program.checks]
+        # Indices that the program writes can only be checked after it.
+        given = set(range(len(arguments))).difference(program.mutated)
+        self.early_checks = [(slot, checker) for slot, checker in checked if slot in given]
+        self.late_checks = [(slot, checker) for slot, checker in checked if slot not in given]
+        self.outputs = [(slots[view.buffer], view) for view in program.outputs]
+        self._allocate_outputs_as_viewed(len(arguments))
+
+    def _allocate_outputs_as_viewed(self, first_slot: int) -> None:
+        """A reshape costs as much as an allocation. Kernels see only addresses, so most outputs need none."""
+        uses = Counter(slot for slot, _ in (*self.outputs, *self.late_checks))
+        uses.update(step.source for step in self.steps if isinstance(step, Copy))
+        for index, (slot, view) in enumerate(self.outputs):
+            if slot >= first_slot and uses[slot] == 1 and only_reshapes(view):
+                self.allocations[slot - first_slot] = view.shape, view.dtype
+                self.outputs[index] = slot, replace(view, steps=())
+
+    def run(self, arguments: Sequence[Argument], allocate: Allocate | None, check: bool) -> tuple[Tensor, ...]:
+        slots, values = self.fill(arguments, allocate)
+        checks = check and (self.early_checks or self.late_checks)
+        self.on_device(self.start_checked if checks else self.start, self.steps, slots, values)
+        return tuple([view.of(slots[slot]) if view.steps else slots[slot] for slot, view in self.outputs])
+
+    def fill(self, arguments: Sequence[Argument], allocate: Allocate | None) -> tuple[Slots, Values]:
+        device, slots = self.device, list(arguments)
+        for shape, dtype in self.allocations:
+            slots.append(allocate(shape, dtype, device) if allocate else torch.empty(shape, dtype=dtype, device=device))
+        return slots, list(map(operator.call, self.readers, slots))
+
+    def start(self, steps: Sequence[Launcher | Copy], slots: Slots, values: Values) -> None:
+        for step in steps:
+            if isinstance(step, Copy):
+                slots[step.destination][..., : step.view.shape[-1]].copy_(step.view.of(slots[step.source].detach()))
+            else:
+                step(values)
+
+    def start_checked(self, steps: Sequence[Launcher | Copy], slots: Slots, values: Values) -> None:
+        """The indices leave for the host ahead of the kernels, which are thus queued by the time that it waits."""
+        pending = [checker.begin(slots[slot]) for slot, checker in self.early_checks]
+        self.start(steps, slots, values)
+        pending += [checker.begin(slots[slot]) for slot, checker in self.late_checks]
+        for finish in filter(None, pending):
+            finish()
+
+
+def _reader(argument: Argument) -> Callable[[Any], Any]:
+    """What gives a launcher the value of an argument like this one."""
+    if quantization_of(argument):
+        return lambda weight: [part.data_ptr() for part in parts_of(weight)]
+    return Tensor.data_ptr if isinstance(argument, Tensor) else float
+
+
+def only_reshapes(view: View) -> bool:
+    return all(step == "reshape" for step, _ in view.steps)
 
 
 def device_of(arguments: Sequence[Argument]) -> torch.device:
-    return next((argument.device for argument in arguments if isinstance(argument, Tensor)), torch.device("cpu"))
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            return argument.device
+    return torch.device("cpu")
 
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _current(device: torch.device) -> Any:
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else nullcontext()
-
-
-def _starter(work: Emitted | Copy, compiled: Any) -> Callable[[Slots], None]:
-    if isinstance(work, Copy):
-        columns = work.view.shape[-1]
-        return lambda slots: slots[work.destination][..., :columns].copy_(work.view.of(slots[work.source].detach()))
-    constants: list[Any] = [parameter.value for parameter in work.parameters]
-    variables = [(at, getter) for at, value in enumerate(constants) if (getter := _getter(value))]
-    launch = compiled[work.grid, 1, 1] if compiled else lambda *values: interpreter.run(work, values)
-
-    def start(slots: Slots) -> None:
-        values = constants.copy()
-        for at, getter in variables:
-            values[at] = getter(slots)
-        launch(*values)
-
-    return start
-
-
-def _getter(value: Any) -> Callable[[Slots], Any] | None:
-    """How to find a parameter that changes from call to call."""
-    if isinstance(value, Strided):
-        return functools.partial(_address, value)
-    if isinstance(value, ScalarArgument):
-        return lambda slots: slots[value.index]
-    if isinstance(value, Descriptor):
-        at_address = functools.lru_cache(maxsize=256)(functools.partial(binaries.tensor_descriptor, value))
-        return lambda slots: at_address(_address(value.tensor, slots))
-    return None
-
-
-def _address(tensor: Strided, slots: Slots) -> int:
-    held = slots[tensor.slot]
-    return (held if tensor.part is None else parts_of(held)[tensor.part]).data_ptr() + tensor.offset

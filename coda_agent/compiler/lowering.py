@@ -7,18 +7,18 @@ from typing import Literal
 
 import torch
 
-from coda_agent.compiler import planner, portable, vectors
+from coda_agent.compiler import planner, portable, routing, traffic, vectors
 from coda_agent.compiler.executable import Executable, Launch
 from coda_agent.compiler.hopper import emitter
 from coda_agent.compiler.hopper.geometry import obstacle
-from coda_agent.compiler.memory import Memory, Strided
+from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.portable.plans import portable_plans
-from coda_agent.compiler.source import Descriptor, Emitted
+from coda_agent.compiler.source import Emitted
 from coda_agent.compiler.target import Target
 from coda_agent.errors import CompilerError, InputError
-from coda_agent.primitives.ir import LOAD, Argument, Block, Program, Reduction, View, walk
+from coda_agent.primitives.ir import Argument, Block, Program, Reduction, View
 
 BACKENDS = (None, "hopper", "portable")
 
@@ -31,12 +31,23 @@ def candidate_plans(
         raise InputError(f"there is no back end {backend!r}: choose 'hopper' or 'portable'")
     memory, plans = Memory(arguments), []
     for block in program.blocks:
-        reason = obstacle(block, memory, target)
+        reason = _obstacle(block, memory, target)
         if reason and backend == "hopper" and block.accumulators:
             raise InputError(f"the Hopper back end cannot take the block at line {block.line}: {reason}")
         on_hopper = not reason and backend != "portable"
-        plans.append(planner.hopper_plans(block, memory, target) if on_hopper else portable_plans(block, target))
+        plans.append((_hopper_plans if on_hopper else portable_plans)(block, memory, target))
     return plans
+
+
+def _obstacle(block: Block, memory: Memory, target: Target) -> str:
+    """Why no Hopper kernel can take this block, or "" if one can."""
+    if block.experts or block.quantized:
+        return "its right operands are quantized, or are experts"  # SWAPPED
+    return obstacle(block, memory, target)
+
+
+def _hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
+    return planner.hopper_plans(block, memory, target)  # SWAPPED
 
 
 def lower_within_budget(
@@ -76,7 +87,11 @@ def lower_with(
         for copy in memory.copies:
             size = 2 * math.prod(copy.view.shape) * copy.view.dtype.itemsize
             launches.append(Launch(launch.line, "copy", "torch", copy, size, copy.view.dtype))
+        for route in memory.unsorted:
+            if (kernel := routing.emit(route, target)).grid:
+                launches.append(Launch(launch.line, "route", "portable", kernel, traffic.of(kernel), torch.float32))
         memory.copies.clear()
+        memory.unsorted.clear()
         if isinstance(launch.work, Emitted) and launch.work.grid:
             launches.append(launch)
 
@@ -84,38 +99,25 @@ def lower_with(
         for jobs in vectors.rounds(views, done):
             kernel = vectors.emit(jobs, memory, partials)
             line = vectors.value_of(jobs[0]).line
-            add(Launch(line, "vector", "portable", kernel, _traffic(kernel), torch.float32))
+            add(Launch(line, "vector", "portable", kernel, traffic.of(kernel), torch.float32))
 
     for index, block in enumerate(program.blocks):
         compute(block.reads)
-        plan, reason = plans[index], obstacle(block, memory, target)
+        plan, reason = plans[index], _obstacle(block, memory, target)
         if plan.backend == "hopper" and reason:
             raise InputError(f"the Hopper back end cannot take the block at line {block.line}: {reason}")
-        if plan.backend == "hopper":
+        if plan.backend == "hopper":  # SWAPPED
             kernel, written = emitter.emit(block, plan, memory, target)
         else:
-            kernel, written = portable.emit(block, plan, memory)
+            kernel, written = portable.emit(block, plan, memory, target)
             reason = reason or "the portable back end was asked for"
         partials |= written
         flops = sum(2 * block.rows * block.width * term.left.shape[2] for term in block.terms)
-        size = _traffic(kernel) - _rows_not_looked_up(block, memory)
+        size, avoidable = traffic.of_block(block, kernel, memory)
         memory.forget_copies_of([store.target.buffer for store in block.stores])
-        kind: Literal["gemm", "tiles"] = "gemm" if block.accumulators else "tiles"
-        add(Launch(block.line, kind, plan.backend, kernel, size, block.dtype, index, flops, plan, reason))
+        kind: Literal["gemm", "combine", "tiles"] = "gemm" if block.terms else "combine" if block.mixture else "tiles"
+        add(Launch(block.line, kind, plan.backend, kernel, size, block.dtype, index, flops, plan, reason, avoidable))
     results = [*program.outputs, *(check.indices for check in program.checks)]
     compute(results)
     slots = {view.buffer: memory.slot(view.buffer) for view in results}
     return Executable(program, target, tuple(launches), tuple(memory.allocations), slots)
-
-
-def _traffic(kernel: Emitted) -> int:
-    values = [p.value.tensor if isinstance(p.value, Descriptor) else p.value for p in kernel.parameters]
-    return sum({(v.slot, v.offset): v.bytes for v in values if isinstance(v, Strided)}.values())
-
-
-def _rows_not_looked_up(block: Block, memory: Memory) -> int:
-    """In bytes. A block reads no more rows of a table than it has rows itself."""
-    tables = {memory.find(node.attribute) for node in walk(block.results) if node.op is LOAD and node.operands}
-    return sum(
-        table.bytes - table.bytes * block.rows // table.shape[0] for table in tables if table.shape[0] > block.rows
-    )

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from coda_agent.errors import InputError
-from coda_agent.primitives.ir import Argument, Buffer, Quantization, Shape, View, parts_of
+from coda_agent.primitives.ir import Argument, Block, Buffer, Quantization, Shape, View, parts_of
 
 TMA_ALIGNMENT = 16
+MAX_SIZE = 2**31 - 2**12  # indices are int32, and a last tile overhangs
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,10 @@ class Packed:
 
 @dataclass(frozen=True)
 class Route:
-    """Rows, sorted by expert into tiles. Only the first `count` tiles, and their first `sizes` rows, are written."""
+    """A block's rows in tiles of one expert each, in order of expert and then of row.
+
+    The first `count` tiles have rows; the others have size 0 and expert 0. An empty place holds the number of rows.
+    """
 
     ids: Strided
     expert_count: int
@@ -96,7 +100,8 @@ class Memory:
         self.allocations: list[tuple[Shape, torch.dtype]] = []
         self.slots: dict[Buffer, int] = {}
         self.copies: list[Copy] = []  # that the views found so far need, for the caller to launch and clear
-        self.routes: dict[tuple[View, int, int], Route] = {}  # by ids, number of experts and height
+        self.unsorted: list[Route] = []  # likewise
+        self._routes: dict[tuple[View, int, int], Route] = {}  # by ids, number of experts and height
         self._found: dict[View, Strided] = {}
 
     def allocate(self, shape: Shape, dtype: torch.dtype) -> Strided:
@@ -141,8 +146,23 @@ class Memory:
         first = self.find(view).offset // view.dtype.itemsize // max(depth, 1)
         return Packed(buffer.quantization, buffer.dtype, (experts, rows, depth), *divmod(first, max(rows, 1)), *parts)
 
+    def route(self, block: Block, height: int) -> Route:
+        assert block.experts
+        key = block.experts, block.expert_count, height
+        if key not in self._routes:
+            # At worst every expert's last tile has one row.
+            capacity = (block.rows + min(block.expert_count, block.rows) * (height - 1)) // height
+            if capacity * height > MAX_SIZE:
+                raise InputError(f"{block.rows:,} rows are too many to sort by expert: the limit is near {MAX_SIZE:,}")
+            tables = [
+                self.allocate(shape, torch.int32) for shape in ((1,), (capacity,), (capacity,), (capacity, height))
+            ]
+            self._routes[key] = Route(self.find(block.experts), block.expert_count, height, *tables)
+            self.unsorted.append(self._routes[key])
+        return self._routes[key]
+
     def forget_copies_of(self, overwritten: Sequence[Buffer]) -> None:
-        self.routes = {key: route for key, route in self.routes.items() if key[0].buffer not in overwritten}
+        self._routes = {key: route for key, route in self._routes.items() if key[0].buffer not in overwritten}
         self._found = {view: found for view, found in self._found.items() if view.buffer not in overwritten}
 
     def _without_copying(self, view: View) -> Strided | None:

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from coda_agent.compiler.memory import Strided
+from coda_agent.compiler.memory import MAX_SIZE, Strided
+from coda_agent.compiler.target import Target
 from coda_agent.errors import InputError
 
 # Triton's name for each dtype in a signature, and in source. Booleans are bytes in memory.
@@ -30,7 +31,6 @@ TYPES = {
 }
 # An index along one axis: an expression, the terms of a sum, or None for 0.
 Index = str | tuple[str | None, ...] | None
-MAX_SIZE = 2**31 - 2**12  # indices are int32, and a last tile overhangs
 
 IMPORTS = """\
 import triton
@@ -85,7 +85,7 @@ class ScalarArgument:
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    type: str  # as in a Triton signature; "descriptor" for one of those
+    type: str  # as in a Triton signature; "descriptor" for one of Gluon's
     value: Strided | Descriptor | ScalarArgument | int | float
     divisibility: int = 1  # what the compiler may assume of the value, or of the address
 
@@ -131,10 +131,12 @@ class Parameters:
                 terms.append(part if unit else f"{part} * {self.stride(f'{pointer}_stride{axis}', stride, aligned)}")
         return " + ".join(terms)
 
-    def descriptor(self, stem: str, tensor: Strided, box: tuple[int, int], swizzle: int | None = None) -> str:
+    def descriptor(
+        self, stem: str, tensor: Strided, box: tuple[int, int], swizzle: int | None = None, type: str = "descriptor"
+    ) -> str:
         """By default the swizzle is the widest that the box fills."""
         swizzle = min(128, box[1] * tensor.dtype.itemsize) if swizzle is None else swizzle
-        return self.add((tensor, box, swizzle), stem, "descriptor", Descriptor(tensor, box, swizzle))
+        return self.add((tensor, box, swizzle), stem, type, Descriptor(tensor, box, swizzle))
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,35 @@ class Emitted:
     parameters: tuple[Parameter, ...]
     grid: int
     options: tuple[tuple[str, int], ...]
+
+
+def is_hopper_or_later(target: Target) -> bool:
+    """Whether it has TMA and programmatic dependent launch."""
+    return target.backend == "cuda" and int(target.arch) >= 90
+
+
+def triton_kernel(
+    code: Code,
+    parameters: Parameters,
+    grid: int,
+    target: Target,
+    warps: int = 4,
+    stages: int = 1,
+    modules: Sequence[str] = (),
+) -> Emitted:
+    """A plain Triton kernel, which may call these device modules too. Where it can, it starts up early."""
+    options, whole = [("num_warps", warps), ("num_stages", stages)], Code()
+    if is_hopper_or_later(target):
+        options.append(("launch_pdl", True))
+        whole.add("overlap.wait_for_previous()")
+        whole.add("overlap.admit_next()")
+    whole.extend(code)
+    names = whole.mentions(sorted({"arithmetic", "overlap", "statistics", "tiles", *modules}))
+    imports = (
+        f"import triton\nimport triton.language as tl\n\nfrom coda_agent.compiler.device import {', '.join(names)}\n"
+    )
+    source = imports + "\n\n" + whole.as_function("@triton.jit", "kernel", parameters.names)
+    return Emitted(source, tuple(parameters.by_key.values()), grid, tuple(options))
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -97,7 +97,8 @@ def floor_us(executable: Executable, roofline: Roofline) -> float:
     """No true time is under this: the roofline, less what each launch may find in the cache or leave there."""
     return sum(
         max(
-            roofline.compute_us(launch.flops, launch.dtype), roofline.memory_us(launch.bytes - 2 * roofline.cache_bytes)
+            roofline.compute_us(launch.flops, launch.dtype),
+            roofline.memory_us(launch.bytes - launch.avoidable_bytes - 2 * roofline.cache_bytes),
         )
         for launch in executable.launches
     )

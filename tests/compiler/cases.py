@@ -10,13 +10,17 @@ import torch
 from coda_agent.compiler import Target, lower
 from coda_agent.primitives import meaning, parse, verify
 from coda_agent.primitives.ir import DTYPES
+from coda_agent.quantized import quantize
 
 GUARD = 64
 
 
 @dataclass(frozen=True)
 class Case:
-    """`inputs` reads like "a: half[M, K]; eps: 0.5". `half` is the dtype under test, and `^T` a transposed storage."""
+    """`inputs` reads like "a: half[M, K]; eps: 0.5". `half` is the dtype under test, and `^T` a transposed storage.
+
+    "half[N, K] as int4/32" is quantized in groups of 32, and "int32[M] below 5" holds 0 to 4.
+    """
 
     inputs: str
     body: str
@@ -35,7 +39,7 @@ class Case:
 
 
 def draw(spec, sizes, half, generator, device):
-    match = re.fullmatch(r"(\w+)\[(.*)\](\^T)?(?: below (.+))?", spec)
+    match = re.fullmatch(r"(\w+)\[(.*)\](\^T)?(?: below (.+))?(?: as (\w+)(?:/(\d+))?)?", spec)
     if not match:
         return eval(spec, {}, sizes)
     dtype = half if match[1] == "half" else DTYPES[match[1]]
@@ -48,6 +52,8 @@ def draw(spec, sizes, half, generator, device):
     else:
         tensor = torch.randint(eval(match[4] or "2", {}, sizes), shape, generator=generator)
     tensor = tensor.to(dtype).to(device)
+    if match[5]:
+        return quantize(tensor, match[5], int(match[6]) if match[6] else "channel")
     return tensor.mT if match[3] else tensor
 
 
@@ -273,6 +279,16 @@ CASES = {
         return out
         """,
     ),
+    "combined": Case(
+        "y: half[M, 3, N]; weights: fp32[M, 3]; x: half[M, N]",
+        """
+        with combine(y, weights) as mixed:
+            out = store(mixed + tile(x)), row_sum(square(mixed)), column_max(mixed)
+        with combine(y) as total:
+            plain = store(total)
+        return *out, plain
+        """,
+    ),
     "views": Case(
         "a: half[2, M + 1, K + 8]; w: half[2, K, N // 2]",
         """
@@ -280,6 +296,73 @@ CASES = {
         with gemm(a[1, 1:, 8:].unsqueeze(0), flat) as acc:
             y = store(acc)
         return y.squeeze(0).T, y.view(-1)[::3]
+        """,
+        multiple=16,
+    ),
+}
+
+
+LINEAR = "with gemm(a, w.T) as acc:\n    y = store(acc)\nreturn y"
+EXPERT_LAYER = """
+n = w.shape[1] // 2
+with gemm(a, w[:, :n].mT, w[:, n:].mT, experts=ids) as (gate, up):
+    hidden = store(silu(gate) * up)
+with gemm(hidden, down.mT, experts=ids) as acc:
+    y = store(acc)
+with combine(y, weights) as mixed:
+    out = store(mixed)
+return out
+"""
+ROUTING = "ids: int64[M // 2, 2] below 5; weights: fp32[M // 2, 2]"
+
+# Quantized weights and experts, which Hopper runs on its swapped kernel.
+WEIGHT_CASES = {
+    "int4": Case("a: half[M, K]; w: half[N, K] as int4/128", LINEAR),
+    "int4_in_small_groups": Case("a: half[M, K]; w: half[N, K] as int4/32", LINEAR),
+    "int8": Case("a: half[M, K]; w: half[N, K] as int8", LINEAR),
+    "fp8": Case("a: half[M, K]; w: half[N, K] as fp8/64", LINEAR),
+    "quantized_with_adapter": Case(
+        "a: half[M, K]; w: half[N, K] as int4/64; c: half[M, 24]; d: half[N, 24]; x: half[M, N]",
+        """
+        with gemm(a @ w.T + c @ d.T) as acc:
+            out = store(acc + tile(x)), row_logsumexp(acc), column_sum(acc)
+        return out
+        """,
+    ),
+    "quantized_slices": Case(
+        "a: half[M, K]; w: half[3, 2 * N + 3, K] as int4/64",
+        """
+        n = w.shape[1] // 2 - 1
+        with gemm(a, w[1, 3 : n + 3].T, w[2, n + 3 :].T) as (x, y):
+            out = store(x * y)
+        return out
+        """,
+        on_hopper=False,
+    ),
+    "quantized_batches": Case(
+        "a: half[2, M, K]; w: half[3, N, K] as int8/64",
+        "with gemm(a, w[1:].mT) as acc:\n    y = store(acc)\nreturn y",
+    ),
+    "quantized_padded_heads": Case(
+        "a: half[M, K]; w: half[N, K] as fp8",
+        "with gemm(a, w.T) as acc:\n    y = store(acc - group_mean(acc, 24))\nreturn y",
+        multiple=24,
+        on_hopper=False,
+    ),
+    "experts": Case(f"a: half[M // 2, K]; w: half[5, 2 * N, K]; down: half[5, K, N]; {ROUTING}", EXPERT_LAYER, 64),
+    "int4_experts": Case(
+        f"a: half[M // 2, K]; w: half[5, 2 * N, K] as int4/64; down: half[5, K, N] as int4/32; {ROUTING}",
+        EXPERT_LAYER,
+        64,
+    ),
+    "experts_with_any_epilogue": Case(
+        f"a: half[M // 2, 2, K]; w: half[5, K, N]; bias: half[5, N]; x: half[M // 2, 2, N]; {ROUTING}",
+        """
+        with gemm(a, w, experts=ids) as acc:
+            h = (acc + table(bias, ids)) * per_row(weights) + tile(x) + row_index() % 3
+            even, odd = pairs(h)
+            out = store(even * odd), row_var(h), column_mean(h), column_max(h), group_sum(h, 16)
+        return out
         """,
         multiple=16,
     ),

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coda_agent.compiler import Target
-from coda_agent.compiler.lowering import lower_with
-from coda_agent.compiler.portable.plans import portable_plans
+from coda_agent.compiler.lowering import candidate_plans, lower_with
 from coda_agent.errors import ProgramError
 from coda_agent.primitives import meaning, parse, verify
 from coda_agent.primitives.registry import PRIMITIVES
@@ -46,7 +45,9 @@ def outcome(source, arguments):
         assert error.cause and "{it}" not in str(error)
         return "refused"
     target = Target.of("cpu")
-    lower_with(program, arguments, target, {at: portable_plans(b, target)[0] for at, b in enumerate(program.blocks)})
+    lower_with(
+        program, arguments, target, dict(enumerate(some[0] for some in candidate_plans(program, arguments, target)))
+    )
     try:
         outputs = meaning(program, arguments)
     except IndexError as error:

@@ -1,68 +1,97 @@
-"""The portable back end: plain Triton, with pointers and masks, and one program for each tile."""
+"""Writes the portable kernel: one program for each tile, or a persistent one for each multiprocessor."""
 
-import torch
-
+from coda_agent.compiler import routing
 from coda_agent.compiler.epilogue import Epilogue, Frame
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
-from coda_agent.compiler.products import Loop, loops_of
-from coda_agent.compiler.source import IMPORTS, Code, Emitted, Parameters
-from coda_agent.primitives.ir import Block, Reduction
+from coda_agent.compiler.portable.operands import Mainloops, takes_descriptors
+from coda_agent.compiler.portable.traffic import DescriptorEpilogue
+from coda_agent.compiler.source import Code, Emitted, Parameters, triton_kernel
+from coda_agent.compiler.target import Target
+from coda_agent.primitives.ir import Block, Mixture, Reduction
+
+MOST_UNROLLED_CHOICES = 16
 
 
-def fp32_precision() -> str:
-    """PyTorch's own setting for fp32 products."""
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-
-
-def emit(block: Block, plan: Plan, memory: Memory) -> tuple[Emitted, dict[Reduction, Partials]]:
-    parameters = Parameters()
-    height = parameters.size("M", block.height)
-    loops = loops_of(block, memory)
-    epilogue = Epilogue(block, plan, memory, parameters)
-    products = Code()
-    for index in range(len(block.accumulators)):
-        products.add(f"acc{index} = tl.zeros(({plan.tile_m}, {plan.tile_n}), tl.float32)", block.line)
-    for index, loop in enumerate(loops):
-        _multiply(products, loop, parameters.size(f"K{index}", loop.depth, aligned=True), epilogue)
+def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emitted, dict[Reduction, Partials]]:
+    parameters, by_descriptor = Parameters(), takes_descriptors(block, memory, target)
+    # Loads along M are vectors only if the kernel knows M's alignment. Elsewhere any M shares one kernel.
+    along_m = not by_descriptor and any(memory.find(term.left).strides[2] != 1 for term in block.terms)
+    parameters.size("M", block.height, aligned=along_m)
+    epilogue = (DescriptorEpilogue if by_descriptor else Epilogue)(block, plan, memory, parameters)
+    mainloops = Mainloops(epilogue, by_descriptor)
+    products = mainloops.emit() if block.accumulators else Code()
+    if block.mixture:
+        _mix(block.mixture, epilogue)
     epilogue.emit()
 
-    counts = [parameters.size(name, getattr(epilogue, name)) for name in ("row_tiles", "column_tiles")]
-    code = Code()
-    code.add(f"batch, row_tile, column_tile = tiles.locate(tl.program_id(0), {', '.join(counts)}, {plan.group})")
-    code.add(f"first_row, row_end = batch * {height} + row_tile * {plan.tile_m}, (batch + 1) * {height}")
-    code.add("row_part, strip = batch * row_tiles + row_tile, column_tile")
-    for part in (epilogue.before, products, epilogue.body, epilogue.after):
-        code.extend(part)
-    source = IMPORTS + "\n\n" + code.as_function("@triton.jit", "kernel", parameters.names)
+    counts = ", ".join(parameters.size(name, getattr(epilogue, name)) for name in ("row_tiles", "column_tiles"))
     grid = block.batch * epilogue.row_tiles * epilogue.column_tiles
-    options = (("num_warps", plan.warps), ("num_stages", plan.stages))
-    return Emitted(source, tuple(parameters.by_key.values()), grid, options), epilogue.partials
+    code = Code()
+
+    def locate(tile: str) -> None:
+        code.add(f"batch, row_tile, column_tile = tiles.locate({tile}, {counts}, {plan.group})")
+
+    if by_descriptor and _fills_a_multiprocessor(block, plan):
+        # Flattened into one loop, a tile's first loads run under the epilogue before it. That takes two counters.
+        tile_count, flatten = parameters.size("tile_count", grid), len(mainloops.loops) == 1
+        code.add("finished = tl.program_id(0) - tl.num_programs(0)")
+        with code.under(f"for tile in tl.range(tl.program_id(0), {tile_count}, tl.num_programs(0), flatten={flatten})"):
+            locate("tile")
+            code.extend(products)
+            code.add("finished += tl.num_programs(0)")
+            locate("finished")
+            _finish(code, epilogue)
+        grid = min(grid, target.multiprocessors)
+    else:
+        locate("tl.program_id(0)")
+        if epilogue.route and not routing.needs_idle_tiles(block):
+            with code.under(f"if row_tile >= tl.load({parameters.pointer('count_of_route', epilogue.route.count)})"):
+                code.add("return")
+        code.extend(products)
+        _finish(code, epilogue)
+    return triton_kernel(code, parameters, grid, target, plan.warps, plan.stages, ["portable"]), epilogue.partials
 
 
-def _multiply(code: Code, loop: Loop, depth: str, epilogue: Epilogue) -> None:
-    block, plan, parameters = epilogue.block, epilogue.plan, epilogue.parameters
-    frame = Frame(epilogue.placement.accumulator)
-    batch = "batch" if block.batch > 1 else None
-    rows = epilogue.name(code, "operand_rows", f"row_tile * {plan.tile_m} + tl.arange(0, {plan.tile_m})")
-    columns = epilogue.name(code, "operand_columns", epilogue.columns(frame, "column_tile"))
-    left_mask = [f"({rows} < M)[:, None]"]
-    right_mask = [f"({columns} < {epilogue.width(frame)})[None, :]"] if epilogue.ragged else []
-    if loop.depth % plan.tile_k:
-        left_mask.append(f"(ks < {depth})[None, :]")
-        right_mask.append(f"(ks < {depth})[:, None]")
+def _fills_a_multiprocessor(block: Block, plan: Plan) -> bool:
+    """Smaller tiles share one, and so hide each other's epilogues."""
+    return plan.tile_m * plan.tile_n * len(block.accumulators) > 128 * 128
 
-    def load(address: str, masks: list[str]) -> str:
-        return f"tl.load({address}, {' & '.join(masks)}, 0.0)" if masks else f"tl.load({address})"
 
-    precision = fp32_precision() if loop.left.dtype == torch.float32 else None
-    suffix = depth.removeprefix("K")  # Triton lets no name change its type from one loop to the next
-    with code.under(f"for first_k in range(0, {depth}, {plan.tile_k})"):
-        code.add(f"ks = first_k + tl.arange(0, {plan.tile_k})")
-        address = parameters.address("a", loop.left, batch, f"{rows}[:, None]", "ks[None, :]")
-        code.add(f"left{suffix} = {load(address, left_mask)}")
-        for index, right in loop.rights.items():
-            address = parameters.address("b", right, batch, f"{columns}[None, :]", "ks[:, None]")
-            code.add(f"right{suffix} = {load(address, right_mask)}")
-            code.add(f"acc{index} = arithmetic.dot(left{suffix}, right{suffix}, acc{index}, {precision!r})", block.line)
+def _finish(code: Code, epilogue: Epilogue) -> None:
+    plan, accumulators = epilogue.plan, range(len(epilogue.block.accumulators))
+    code.add(f"first_row, row_end = batch * M + row_tile * {plan.tile_m}, (batch + 1) * M")
+    code.add("row_part = batch * row_tiles + row_tile")
+    code.extend(epilogue.before)
+    if plan.chunk == plan.tile_n:
+        code.add("strip = column_tile")
+        for index in accumulators:
+            code.add(f"acc{index} = product{index}")
+        code.extend(epilogue.body)
+    else:
+        for index in accumulators:
+            code.add(f"chunks{index} = portable.chunks(product{index}, {plan.chunk})")
+        with code.under(f"for chunk in tl.static_range({plan.tile_n // plan.chunk})"):
+            code.add(f"strip = column_tile * {plan.tile_n // plan.chunk} + chunk")
+            for index in accumulators:
+                code.add(f"acc{index} = chunks{index}[chunk]")
+            code.extend(epilogue.body)
+    code.extend(epilogue.after)
+
+
+def _mix(mixture: Mixture, epilogue: Epilogue) -> None:
+    """`combine`'s sum, in a fixed order. Unrolled, all of a token's rows are on their way at once."""
+    code, parameters, frame = epilogue.body, epilogue.parameters, Frame(epilogue.placement.accumulator)
+    rows, columns = f"{epilogue.rows(frame)}[:, None]", f"{epilogue.columns(frame)}[None, :]"
+    address = parameters.address("mixed", epilogue.memory.find(mixture.rows), rows, "choice", columns)
+    term = f"arithmetic.widen(tl.load({address}, {epilogue.mask(frame, True, True)}))"
+    if mixture.weights:
+        address = parameters.address("weights", epilogue.memory.find(mixture.weights), rows, "choice")
+        term += f" * arithmetic.widen(tl.load({address}, {epilogue.mask(frame, True, False)}))"
+    choices = mixture.rows.shape[1]
+    unrolled = choices <= MOST_UNROLLED_CHOICES
+    steps = f"tl.static_range({choices})" if unrolled else f"range({parameters.size('choices', choices)})"
+    code.add(f"acc0 = tl.zeros(({epilogue.plan.tile_m}, {epilogue.plan.chunk}), tl.float32)", epilogue.block.line)
+    with code.under(f"for choice in {steps}"):
+        code.add(f"acc0 += {term}", epilogue.block.line)

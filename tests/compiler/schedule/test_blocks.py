@@ -55,8 +55,8 @@ def test_each_builtin_block_gets_distinct_plans_that_fit_and_a_proved_schedule(n
     arguments = meta_arguments(task, task.shapes[0])
     memory = Memory(arguments)
     for block in verify(parse(builtin_solution(name)), arguments).blocks:
-        if obstacle(block, memory, H100):
-            plans = portable_plans(block, H100)
+        if block.experts or block.quantized or obstacle(block, memory, H100):
+            plans = portable_plans(block, memory, H100)
         else:
             plans = planner.hopper_plans(block, memory, H100)
             assert len({planner.arrangement(plan) for plan in plans}) == len(plans) <= planner.SHORTLIST
