@@ -15,10 +15,11 @@ __all__ = ["load"]
 __version__ = "0.1.0"
 
 
-def load(path: str | Path, *, backend: str | None = None) -> Kernel:
+def load(path: str | Path, *, backend: str | None = None, check_indices: bool = True) -> Kernel:
     """A program file, or a run's best program, as a callable on tensors in the task's input order.
 
     One output comes back bare, several as a tuple. `backend="portable"` keeps it off the Hopper back end.
+    `check_indices=False` never waits for the GPU: an index out of range then gives NaN instead of an error.
     """
     from coda_agent.compiler import Kernel  # here, so that importing the package imports no torch
 
@@ -27,4 +28,4 @@ def load(path: str | Path, *, backend: str | None = None) -> Kernel:
         if not (path / "best.py").exists():
             raise InputError(f"{path} has no best.py: it is not a run, or the run found no correct program")
         path /= "best.py"
-    return Kernel(read_text(path), backend=backend)
+    return Kernel(read_text(path), backend=backend, check_indices=check_indices)

@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from coda_agent.compiler.binaries import Resources
     from coda_agent.compiler.executable import Executable, Launch
     from coda_agent.compiler.kernel import Kernel
+    from coda_agent.compiler.ops import ProgramOp
     from coda_agent.compiler.plan import Plan
     from coda_agent.compiler.target import Target
     from coda_agent.compiler.tuning import lower, precompile
 
-__all__ = ["Executable", "Kernel", "Launch", "Plan", "Resources", "Target", "lower", "precompile"]
+__all__ = ["Executable", "Kernel", "Launch", "Plan", "ProgramOp", "Resources", "Target", "lower", "precompile"]
 
-_HOMES = dict(
-    zip(__all__, ["executable", "kernel", "executable", "plan", "binaries", "target", "tuning", "tuning"], strict=True)
-)
+_MODULES = ["executable", "kernel", "executable", "plan", "ops", "binaries", "target", "tuning", "tuning"]
+_HOMES = dict(zip(__all__, _MODULES, strict=True))
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from coda_agent.compiler import Kernel
+from coda_agent.compiler.ops import Op
 from coda_agent.errors import InputError, ProgramError
 
 Parameters = ParamSpec("Parameters")
@@ -36,12 +37,8 @@ def launch(program: Kernel, *arguments: Tensor | float | None) -> Any:
 def program_op(empty_outputs: Callable[Parameters, Outputs]) -> Callable[Parameters, Outputs]:
     """The program of the same name, as an op. The decorated function tells `torch.compile` what comes out."""
     name = empty_outputs.__name__
-    op = torch.library.custom_op(
-        f"coda_agent::{name}",
-        lambda *arguments: launch(kernel(name), *arguments),
-        mutates_args=(),
-        schema=torch.library.infer_schema(empty_outputs, mutates_args=()),
-    )
+    schema = torch.library.infer_schema(empty_outputs, mutates_args=())
+    op = Op(f"coda_agent::{name}", schema, lambda *arguments: launch(kernel(name), *arguments))
     op.register_fake(empty_outputs)
     return cast(Callable[Parameters, Outputs], op)
 

@@ -22,7 +22,7 @@ HEADER = '''\
 
 import torch as _torch
 
-from coda_agent.compiler import Kernel as _Kernel
+from coda_agent.compiler import ProgramOp as _ProgramOp
 
 __all__ = ["{function}"]
 
@@ -36,35 +36,19 @@ def {function}({parameters}):
 
 
 def _checked(*arguments):
-    checked = []
+    checked, autocast = [], _torch.is_autocast_enabled("cuda") or _torch.is_autocast_enabled("cpu")
     for (name, declared), x in zip(_INPUTS.items(), arguments):
         if declared and x.ndim != declared[1]:
             raise ValueError(f"`{{name}}` must have {{declared[1]}} dimensions, but it has {{x.ndim}}")
-        cast = declared and x.is_floating_point() and x.device.type != "meta"
+        cast = autocast and declared and x.is_floating_point() and x.device.type != "meta"
         checked.append(x.to(declared[0]) if cast and _torch.is_autocast_enabled(x.device.type) else x)
     return checked
-
-
-def _define(name, schema, source):
-    kernel = _Kernel(source)
-
-    def run(*arguments):
-        """An op's outputs are contiguous, and share memory with nothing."""
-        taken = {{x.untyped_storage().data_ptr() for x in arguments if _torch.is_tensor(x)}}
-        outputs = []
-        for y in kernel.executable(*arguments).run(arguments):
-            own = y.is_contiguous() and not y.storage_offset() and y.data_ptr() not in taken
-            taken.add(y.data_ptr())
-            outputs.append(y if own else y.clone(memory_format=_torch.contiguous_format))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    return _torch.library.custom_op(f"coda_export::{{name}}", run, mutates_args=(), schema=schema)
 '''
 
 OP = """
 
-_{role} = _define(
-    "{name}",
+_{role} = _ProgramOp(
+    "coda_export::{name}",
     "{schema}",
     {source},
 )
