@@ -112,20 +112,28 @@ def after_forward(
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
     """All but the down projection, which may also start the next norm: its input, the stream, and what to save."""
     hidden, norm = add_and_norm(attended, w.out, w.out_bias, stream, w.gain, eps)
-    gate, up, activated = ops.swiglu(norm.operand, norm.scale, w.gate, w.up, w.gate_bias, w.up_bias)
-    return activated, hidden, (attended, hidden, norm.rstd, gate, up)
+    arguments = (norm.operand, norm.scale, w.gate, w.up, w.gate_bias, w.up_bias)
+    if w.gate.dtype == torch.float16:  # `activated` can underflow, so it cannot stand in for `up`
+        gate, up, activated = ops.fp16_swiglu(*arguments)
+        return activated, hidden, (attended, hidden, norm.rstd, gate, up)
+    gate, activated = ops.swiglu(*arguments)
+    return activated, hidden, (attended, hidden, norm.rstd, gate, activated)
 
 
 def after_backward(
     d_stream: Tensor, saved: Sequence[Tensor], w: AfterAttention, wanted: Wanted
 ) -> tuple[Tensor, Tensor, Gradients]:
     """The gradients of attention's output, of the stream and of the weights."""
-    attended, hidden, rstd, gate, up = saved
+    attended, hidden, rstd, gate, kept = saved
     d_stream = d_stream.contiguous()
     d_down = d_stream.to(w.down.dtype)
-    d_gate, d_up, activated, overlap = ops.swiglu_backward(d_down, w.down, gate, up, w.gate_bias, w.up_bias)
+    arguments = (d_down, w.down, gate, kept, w.gate_bias, w.up_bias)
+    if gate.dtype == torch.float16:
+        d_gate, d_up, activated, overlap = ops.fp16_swiglu_backward(*arguments)
+    else:
+        (d_gate, d_up, overlap), activated = ops.swiglu_backward(*arguments), kept
     found = _projection_gradients("down", d_down, activated, wanted)
-    del activated, d_down
+    del activated, d_down, arguments
     d_stream, normed, found["gain"] = ops.gate_up_backward(
         d_gate, d_up, w.gate, w.up, hidden, w.gain, rstd, overlap, d_stream
     )

@@ -1,6 +1,7 @@
 """A linear layer and its cross-entropy, a chunk of rows at a time, so that the logits never exist whole."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,16 +13,17 @@ from coda_agent.errors import InputError
 from coda_agent.nn import ops
 from coda_agent.nn.launching import kernel, launch, product_dtype
 
-# Each chunk reads and writes the weight's fp32 gradient. Over this many rows, the product hides that.
-CHUNK_ROWS = 4096
+# Each chunk reads and writes the weight's gradient. Over this many rows, the product hides that.
+MOST_CHUNK_ROWS = 4096
+TILE_ROWS = 128
 ROW_ALIGNMENT = 64  # in logits: their rows start on cache lines, whatever the vocabulary
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     ignore_index: int
-    soft_cap: float | None
-    z_loss: float
-    chunk_rows: int
+    soft_cap: float | None = None
+    z_loss: float = 0.0
+    chunk_rows: int | None = None
 
 
 def linear_cross_entropy(
@@ -34,15 +36,44 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     soft_cap: float | None = None,
     z_loss: float = 0.0,
-    chunk_rows: int = CHUNK_ROWS,
+    chunk_rows: int | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(x, weight, bias), labels)` in fp32, for `x` of [..., width] and `labels` of [...].
 
     `soft_cap` turns the logits into `soft_cap * tanh(logits / soft_cap)`. `z_loss` adds that multiple of
-    `logsumexp(logits) ** 2` to each loss that is not ignored. At most `chunk_rows` rows of logits exist at a time.
+    `logsumexp(logits) ** 2` to each loss that is not ignored. At most `chunk_rows` rows of logits exist at a time; by
+    default that is never more than 4096.
     """
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"there is no reduction {reduction!r}: choose 'mean', 'sum' or 'none'")
+    if (chunk_rows is not None and chunk_rows < 1) or (soft_cap is not None and not soft_cap > 0):
+        raise InputError(f"`chunk_rows` and `soft_cap` must be positive, but they are {chunk_rows} and {soft_cap}")
+    options = Options(ignore_index, soft_cap, z_loss, chunk_rows)
+    if reduction == "none":
+        return _Losses.apply(*_flattened(x, weight, bias, labels), options).view(labels.shape)
+    if reduction == "sum":
+        return divided_loss(x, weight, labels, bias, 1, options)
+    # As in PyTorch, the mean of no losses is NaN and its gradients are zero.
+    count = (labels != ignore_index).sum()
+    return torch.where(count > 0, divided_loss(x, weight, labels, bias, count.clamp(min=1), options), math.nan)
+
+
+def divided_loss(
+    x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, count: Tensor | float, options: Options
+) -> Tensor:
+    """The sum of the rows' losses over `count`. Dividing here, not afterwards, spares the gradients a rounding."""
+    arguments = _flattened(x, weight, bias, labels)
+    share = x.new_ones((), dtype=torch.float32) / count
+    if not torch.is_grad_enabled():
+        return _Losses.apply(*arguments, options).sum() * share
+    if product_dtype(x) == torch.float16:  # the gradients would underflow before a loss scale could reach them
+        return _Total.apply(*arguments, options, torch.ones_like(share)) * share
+    return _Total.apply(*arguments, options, share)
+
+
+def _flattened(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, torch.dtype]:
     if weight.ndim != 2 or x.shape != (*labels.shape, weight.shape[1]):
         shapes = f"x {list(x.shape)}, weight {list(weight.shape)} and labels {list(labels.shape)}"
         raise InputError(f"x is [..., width], weight [classes, width] and labels [...], but these are {shapes}")
@@ -50,24 +81,8 @@ def linear_cross_entropy(
         raise InputError(f"the bias is {list(bias.shape)}, but there are {weight.shape[0]} classes")
     if labels.dtype not in (torch.int32, torch.int64):
         raise InputError(f"labels are int32 or int64 class numbers, but these are {labels.dtype}")
-    if chunk_rows < 1 or (soft_cap is not None and not soft_cap > 0):
-        raise InputError(f"`chunk_rows` and `soft_cap` must be positive, but they are {chunk_rows} and {soft_cap}")
-
-    options = _Options(ignore_index, soft_cap, z_loss, chunk_rows)
     rows = x.to(product_dtype(x)).reshape(labels.numel(), x.shape[-1]).contiguous()
-    arguments = (rows, weight, bias, labels.flatten().contiguous(), product_dtype(weight), options)
-    if reduction == "none" or not torch.is_grad_enabled():
-        losses = _Losses.apply(*arguments)
-        if reduction == "none":
-            return losses.view(labels.shape)
-        total = losses.sum()
-    else:
-        total = _Total.apply(*arguments)
-    if reduction == "sum":
-        return total
-    # As in PyTorch, the mean of no losses is NaN and its gradients are zero.
-    count = (labels != ignore_index).sum()
-    return torch.where(count > 0, total / count.clamp(min=1), math.nan)
+    return rows, weight, bias, labels.flatten().contiguous(), product_dtype(weight)
 
 
 class _Total(torch.autograd.Function):
@@ -75,13 +90,14 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, dtype: torch.dtype, options: _Options
-    ) -> Tensor:
-        wanted = list(ctx.needs_input_grad[:3])
-        losses, d_x, d_weight, d_bias = _sweep(x, weight.to(dtype), bias, labels, None, wanted, *options)
-        ctx.save_for_backward(d_x, d_weight, d_bias)
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
+        dtype: torch.dtype, options: Options, share: Tensor,
+    ) -> Tensor:  # fmt: skip
+        wanted, shares = list(ctx.needs_input_grad[:3]), share.expand(labels.shape)
+        losses, *gradients = _sweep(x, weight.to(dtype), bias, labels, shares, wanted, weight.dtype, *options)
+        ctx.save_for_backward(*gradients)
         ctx.weight_dtype = weight.dtype
-        return losses.sum()
+        return losses.sum() * share
 
     @staticmethod
     @once_differentiable
@@ -91,7 +107,7 @@ class _Total(torch.autograd.Function):
             ops.rescale(d_x, factor, d_x) if wanted[0] else None,
             ops.rescale(d_weight, factor, d_x.new_empty(0, dtype=ctx.weight_dtype)) if wanted[1] else None,
             d_bias * factor if wanted[2] else None,
-            *[None] * 3,
+            *[None] * 4,
         )
 
 
@@ -100,32 +116,35 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, dtype: torch.dtype, options: _Options
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, dtype: torch.dtype, options: Options
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, labels)
         ctx.options = options
-        return _sweep(x, weight.to(dtype), bias, labels, None, [False] * 3, *options)[0]
+        return _sweep(x, weight.to(dtype), bias, labels, None, [False] * 3, weight.dtype, *options)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, bias, labels), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
-        found = _sweep(x, weight.to(x.dtype), bias, labels, d_losses.contiguous(), wanted, *ctx.options)[1:]
+        found = _sweep(x, weight.to(x.dtype), bias, labels, d_losses, wanted, weight.dtype, *ctx.options)[1:]
         return *[d if needed else None for d, needed in zip(found, wanted, strict=True)], None, None, None
 
 
 @torch.library.custom_op("coda_agent::cross_entropy", mutates_args=())
 def _sweep(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, d_losses: Tensor | None, wanted: list[bool],
-    ignore_index: int, soft_cap: float | None, z_loss: float, chunk_rows: int,
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
+    d_losses: Tensor | None, wanted: list[bool], parameter_dtype: torch.dtype,
+    ignore_index: int, soft_cap: float | None, z_loss: float, chunk_rows: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Each row's loss, and the `wanted` gradients of `x`, `weight` and `bias`. The last two are summed in fp32."""
-    classes = len(weight)
-    _check_labels(labels, classes, ignore_index)
-    losses, d_x, d_weight, d_bias = _outputs(x, weight, bias, labels, d_losses, wanted)
+    """Each row's loss, and the `wanted` gradients of `x`, `weight` and `bias`."""
+    classes, chunk_rows = len(weight), chunk_rows or _chunk_rows(*x.shape)
+    finish_check = _check_labels(labels, classes, ignore_index)
+    losses, d_x, d_weight, d_bias = _outputs(x, weight, bias, labels, d_losses, wanted, parameter_dtype)
     d_bias.zero_()
     if not len(x):
         d_weight.zero_()
+    rest = torch.empty_like(d_weight) if d_weight.dtype == torch.bfloat16 and len(x) > chunk_rows else None
+    shares = None if d_losses is None else d_losses.contiguous()
     cap = "no_cap" if soft_cap is None else "soft_cap"
     scratch = x.new_empty(min(len(x), chunk_rows), -(-classes // ROW_ALIGNMENT) * ROW_ALIGNMENT)
     for start in range(0, len(x), chunk_rows):
@@ -133,27 +152,29 @@ def _sweep(
         chunk, settings = x[rows], (soft_cap, z_loss, ignore_index)
         logits = scratch[: len(chunk), :classes]
         losses[rows], lse = launch(kernel(cap, "cross_entropy"), chunk, weight, bias, labels[rows], logits, *settings)
-        if not any(wanted):
+        if shares is None or not any(wanted):
             continue
-        shares = 1.0 if d_losses is None else d_losses[rows]
-        d_logits = launch(kernel(cap, "cross_entropy_backward"), logits, lse, labels[rows], shares, *settings)
+        d_logits = launch(kernel(cap, "cross_entropy_backward"), logits, lse, labels[rows], shares[rows], *settings)
         if wanted[0]:
             torch.mm(d_logits, weight, out=d_x[rows])
         if wanted[1]:
-            launch(kernel("add_weight_gradient" if start else "weight_gradient"), d_logits, chunk, d_weight)
+            _add_product(d_logits, chunk, d_weight, rest, first=start == 0, last=rows.stop >= len(x))
         if wanted[2]:
             d_bias += ops.column_sums(d_logits)
+    finish_check()
     return losses, d_x, d_weight, d_bias
 
 
 def _outputs(
-    x: Tensor, weight: Tensor, bias: Any, labels: Tensor, d_losses: Any, wanted: list[bool], *options: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x: Tensor, weight: Tensor, bias: Any, labels: Tensor, d_losses: Any, wanted: list[bool],
+    parameter_dtype: torch.dtype, *options: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """An op cannot return None, so a gradient that is not wanted is empty."""
+    in_bf16 = parameter_dtype == weight.dtype == torch.bfloat16
     return (
         x.new_empty(labels.shape, dtype=torch.float32),
         x.new_empty(x.shape if wanted[0] else (0,)),
-        x.new_empty(weight.shape if wanted[1] else (0,), dtype=torch.float32),
+        x.new_empty(weight.shape if wanted[1] else (0,), dtype=torch.bfloat16 if in_bf16 else torch.float32),
         x.new_empty(weight.shape[:1] if wanted[2] else (0,), dtype=torch.float32),
     )
 
@@ -161,10 +182,40 @@ def _outputs(
 _sweep.register_fake(_outputs)
 
 
-def _check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
-    """Waits for the GPU, once, before the chunks are queued. A CUDA graph cannot wait: there the loss is NaN."""
+def _chunk_rows(rows: int, width: int) -> int:
+    """One chunk, unless three need less memory, although they need a sum as large as `2 * width` rows of logits."""
+    chunks = max(1 if 2 * rows <= 3 * width else 3, -(-rows // MOST_CHUNK_ROWS))
+    return max(-(-rows // (chunks * TILE_ROWS)), 1) * TILE_ROWS
+
+
+def _add_product(d_logits: Tensor, x: Tensor, total: Tensor, rest: Tensor | None, first: bool, last: bool) -> None:
+    """Add a chunk's part to the weight's gradient. Between chunks, `rest` keeps what a bf16 total has rounded away.
+
+    The two are as large as one sum in fp32, but that would need a third tensor to be rounded into.
+    """
+    if rest is not None and not last:
+        launch(kernel("split_weight_gradient" if first else "add_split_weight_gradient"), d_logits, x, total, rest)
+    elif first:
+        launch(kernel("weight_gradient"), d_logits, x, total)
+    else:
+        launch(kernel("add_weight_gradient"), d_logits, x, total, rest)
+
+
+def _check_labels(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
+    """Send the labels to the host. What is returned checks them, and waits for no kernel that is queued meanwhile.
+
+    A CUDA graph cannot wait: there the loss is NaN.
+    """
     if capturing(labels.device):
-        return
-    wrong = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
-    if wrong.any():
-        raise IndexError(f"label {labels[wrong][0].item()} is out of range for {classes} classes")
+        return lambda: None
+    copy = labels.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+    def finish() -> None:
+        if arrived is not None:
+            arrived.synchronize()
+        wrong = copy[((copy < 0) | (copy >= classes)) & (copy != ignore_index)]
+        if len(wrong):
+            raise IndexError(f"label {wrong[0].item()} is out of range for {classes} classes")
+
+    return finish

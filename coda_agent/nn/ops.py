@@ -53,12 +53,26 @@ def residual_begin_norm(
 @program_op
 def swiglu(
     x: Tensor, scale: Tensor, w_gate: Tensor, w_up: Tensor, gate_bias: Bias, up_bias: Bias
+) -> tuple[Tensor, Tensor]:
+    return _projected(x, w_gate), _projected(x, w_up)
+
+
+@program_op
+def swiglu_backward(
+    d_out: Tensor, w_down: Tensor, gate: Tensor, activated: Tensor, gate_bias: Bias, up_bias: Bias
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _like(gate), _like(gate), _per_row(gate)
+
+
+@program_op
+def fp16_swiglu(
+    x: Tensor, scale: Tensor, w_gate: Tensor, w_up: Tensor, gate_bias: Bias, up_bias: Bias
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _projected(x, w_gate), _projected(x, w_up), _projected(x, w_up)
 
 
 @program_op
-def swiglu_backward(
+def fp16_swiglu_backward(
     d_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor, gate_bias: Bias, up_bias: Bias
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return _like(gate), _like(up), _like(up), _per_row(up)

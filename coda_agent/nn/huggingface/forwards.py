@@ -18,7 +18,7 @@ from coda_agent.nn.halves import AfterAttention, BeforeAttention
 from coda_agent.nn.huggingface import families
 from coda_agent.nn.huggingface.families import Family
 from coda_agent.nn.layers import after_attention, before_attention, rms_norm
-from coda_agent.nn.loss import linear_cross_entropy
+from coda_agent.nn.loss import Options, divided_loss, linear_cross_entropy
 
 
 def layer_forward(
@@ -81,11 +81,18 @@ def norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, self.weight, self.variance_epsilon)
 
 
-def head_forward(self: Any, input: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
+def head_forward(
+    self: Any, input: Tensor, labels: Tensor | None = None, ignore_index: int = -100, count: Tensor | int | None = None
+) -> Tensor:
     """The logits or, given labels, the loss. FSDP gathers a head's weight only for a call of the head itself."""
     if labels is None:
         return F.linear(input, self.weight, self.bias)
-    return linear_cross_entropy(input, self.weight, labels.to(input.device), self.bias, **options)
+    arguments = (input, self.weight, labels.to(input.device), self.bias)
+    if count is None:
+        return linear_cross_entropy(*arguments, ignore_index=ignore_index)
+    return divided_loss(
+        *arguments, count.to(input.device) if isinstance(count, Tensor) else count, Options(ignore_index)
+    )
 
 
 def causal_lm_forward(
@@ -118,10 +125,7 @@ def causal_lm_forward(
     ignore_index, targets = kwargs.get("ignore_index", -100), kwargs.get("shift_labels")
     if targets is None:
         targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    reduction = "mean" if count is None else "sum"
-    loss = self.lm_head(hidden, targets.reshape(hidden.shape[:-1]), ignore_index=ignore_index, reduction=reduction)
-    if count is not None:
-        loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    loss = self.lm_head(hidden, targets.reshape(hidden.shape[:-1]), ignore_index=ignore_index, count=count)
     output = CausalLMOutputWithPast(
         loss=loss,
         past_key_values=outputs.past_key_values,

@@ -1,4 +1,4 @@
-def kernel(d_out, x, total):
+def kernel(d_out, x, total, rest):
     with gemm(d_out.T, x) as acc:
-        accumulate(acc, into=total)
+        accumulate(acc + tile(rest), into=total)
     return total

@@ -25,3 +25,14 @@ def through_norm(d, hidden, gain, rstd, overlap, d_stream):
     n = tile(hidden) * r
     d_hidden = tile(d_stream) + (d * g - n * (per_row(overlap) / gain.shape[0])) * r
     return store(d_hidden, dtype=hidden.dtype), n * g, column_sum(d * n)
+
+
+def least_gate():
+    # `up` is not stored: the backward pass divides SwiGLU's output by the gate, which therefore may not be zero.
+    # This is 2^-60. It leaves half of bf16's exponents to `up`.
+    return 8.673617379884035e-19
+
+
+def store_split(x, total, rest):
+    # An fp32 number as two halves: `total` is its rounding, and `rest` what that left out.
+    return store(x, into=total), store(x - cast(x, total.dtype), into=rest)

@@ -1,9 +1,10 @@
-def kernel(d_out, w_down, gate, up, gate_bias, up_bias):
+def kernel(d_out, w_down, gate, activated, gate_bias, up_bias):
     with gemm(d_out, w_down) as d:
-        g, u = tile(gate), tile(up)
+        g = tile(gate)
         s = sigmoid(g)
-        swish = g * s
-        dg, du = d * u * (s + swish * (1 - s)), d * swish
-        d_gate, d_up, activated = store(dg), store(du), store(swish * u)
-        overlap = row_sum((g - per_column(gate_bias)) * dg + (u - per_column(up_bias)) * du)
-    return d_gate, d_up, activated, overlap
+        u_du = d * tile(activated)
+        g_dg = u_du * (1 + g - g * s)
+        dg, du = g_dg / g, d * (g - least_gate()) * s  # so a gate that was zero gives exactly zero
+        d_gate, d_up = store(dg), store(du)
+        overlap = row_sum(u_du + g_dg - per_column(gate_bias) * dg - per_column(up_bias) * du)
+    return d_gate, d_up, overlap
