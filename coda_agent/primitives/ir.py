@@ -51,7 +51,7 @@ def quantization_of(argument: Argument) -> Quantization | None:
 
 def parts_of(weight: Any) -> tuple[torch.Tensor, ...]:
     """A quantized weight's plain tensors: its codes, its scales, and any zero points."""
-    return weight.parts()
+    return weight._parts
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from coda_agent.compiler.layout import packing
+from coda_agent.compiler.memory import TMA_ALIGNMENT
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Quantization, Shape
 
@@ -43,11 +45,35 @@ def held_as(format: Format, group: Group, depth: int) -> Quantization:
     return Quantization(format, math.gcd(group, packing.BLOCK) if group % packing.BLOCK else group)
 
 
+def part_names(format: Format) -> tuple[str, ...]:
+    return ("codes", "scales", "zeros") if format == "int4" else ("codes", "scales")
+
+
 def part_types(shape: Sequence[int], dtype: torch.dtype, held: Quantization) -> dict[str, tuple[Shape, torch.dtype]]:
     """There are scales for the padding too, so that a kernel reads whole blocks."""
     scales = packing.scales_shape(shape, -(-_padded(shape[-1]) // held.group))
-    types = {"codes": (packing.codes_shape(shape, held.bits), torch.uint8), "scales": (scales, dtype)}
-    return types | ({"zeros": (scales, torch.uint8)} if held.format == "int4" else {})
+    types = (packing.codes_shape(shape, held.bits), torch.uint8), (scales, dtype), (scales, torch.uint8)
+    return dict(zip(part_names(held.format), types, strict=False))
+
+
+def check_parts(parts: Sequence[Tensor], shape: Sequence[int], held: Quantization) -> None:
+    """All that a kernel relies on to stay within the parts."""
+    check_format(held.format)
+    if held.group < LEAST_GROUP or (held.group % packing.BLOCK and packing.BLOCK % held.group):
+        raise InputError(f"a packed group is 16, 32 or a multiple of {packing.BLOCK}, but this is {held.group}")
+    names = part_names(held.format)
+    if len(parts) != len(names) or not all(isinstance(part, Tensor) for part in parts):
+        found = ", ".join(type(part).__name__ for part in parts)
+        raise InputError(f"the parts of {held.format} are the tensors {', '.join(names)}, but these are ({found})")
+    check_weight(shape, parts[1].dtype)
+    for part, (name, (sizes, dtype)) in zip(parts, part_types(shape, parts[1].dtype, held).items(), strict=True):
+        if (part.shape, part.dtype, part.device) != (sizes, dtype, parts[1].device):
+            raise InputError(
+                f"the packed {name} of {held.format}{list(shape)} are {dtype}{list(sizes)} on {parts[1].device}, "
+                f"but these are {part.dtype}{list(part.shape)} on {part.device}"
+            )
+        if not part.is_contiguous() or part.storage_offset() * dtype.itemsize % TMA_ALIGNMENT:
+            raise InputError(f"these packed {name} are not contiguous, or not on a {TMA_ALIGNMENT}-byte boundary")
 
 
 def _padded(depth: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -28,11 +29,11 @@ class QuantizedTensor(Tensor):
     """
 
     _quantization: Quantization
-    _parts: tuple[Tensor, ...]
+    _parts: tuple[Tensor, ...]  # each is also an attribute of its own, where torch.compile looks for it
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, parts: Sequence[Tensor], shape: Sequence[int], quantization: Quantization) -> QuantizedTensor:
-        _check(parts, shape, quantization)
+        formats.check_parts(parts, shape, quantization)
         return Tensor._make_wrapper_subclass(cls, shape, dtype=parts[1].dtype, device=parts[1].device)
 
     def __init__(self, parts: Sequence[Tensor], shape: Sequence[int], quantization: Quantization) -> None:
@@ -47,9 +48,20 @@ class QuantizedTensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self._parts)
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise _read_only("setting `data`")  # that would change its shape, and not its parts
+
     def parts(self) -> tuple[Tensor, ...]:
-        """The codes, the scales and, for int4, the zero points, in the order in which kernels read them."""
-        return self._parts
+        """The codes, the scales and, for int4, the zero points, as kernels read them.
+
+        These are aliases, so that resizing one cannot shrink what a kernel is handed.
+        """
+        return tuple(part.detach() for part in self._parts)
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The codes [..., N, K], the scales [..., N, groups] and any zero points, as `from_codes` takes them."""
@@ -74,9 +86,19 @@ class QuantizedTensor(Tensor):
     def _piece(self, piece: slice) -> QuantizedTensor:
         return self.with_parts(lambda part: part[piece]) if self.ndim == 3 else self
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise _read_only("assigning to its entries")
+
     def __repr__(self) -> str:  # type: ignore[override]
         held = self.quantization
         return f"QuantizedTensor({held.format}{list(self.shape)}, group={held.group}, {self.dtype}, {self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        held = self.quantization
+        return restore, (self._parts, tuple(self.shape), held.format, held.group, _order(held))
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return torch.nn.Parameter(self.clone(), False) if isinstance(self, torch.nn.Parameter) else self.clone()
 
     def __tensor_flatten__(self) -> tuple[list[str], Quantization]:
         return list(_PARTS[: len(self._parts)]), self.quantization
@@ -87,21 +109,47 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, weight = kwargs or {}, args[0] if args else None
-        if isinstance(weight, cls):
-            if func in (aten.detach.default, aten.alias.default, aten.clone.default):
-                return weight.with_parts(func)
-            if func is aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype):
-                moving = {name: kwargs[name] for name in ("device", "non_blocking") if name in kwargs}
-                return weight.with_parts(lambda part: func(part, **moving))
-            if weight.ndim == 3 and func in (aten.select.int, aten.slice.Tensor) and args[1:2] in ((), (0,), (-3,)):
-                return weight.with_parts(lambda part: func(part, 0, *args[2:], **kwargs).contiguous())
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        written = [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
-        if any(isinstance(value, cls) for value in tree_leaves(written)):
-            raise InputError(f"a quantized weight is read-only, and {func} would write to it")
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
-        return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        # In inference mode, `to` and its like arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if not (args and isinstance(args[0], cls)):
+            return _on_values(func, args, kwargs)
+        with torch.inference_mode(args[0].is_inference()) if _in_inference(func) else nullcontext():
+            result = _on_parts(func, args[0], args[1:], kwargs)
+            return _on_values(func, args, kwargs) if result is None else result
+
+
+def _in_inference(func: Any) -> bool:
+    """Whether this is a view in inference mode, which is an inference tensor only if its base is."""
+    return func.is_view and torch.is_inference_mode_enabled()
+
+
+def _on_parts(func: Any, weight: QuantizedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of an operation that keeps a weight quantized, or None for any other."""
+    if func in (aten.detach.default, aten.alias.default, aten.clone.default):
+        return weight.with_parts(func)
+    if func is aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype):
+        moving = {name: kwargs[name] for name in ("device", "non_blocking") if name in kwargs}
+        return weight.with_parts(lambda part: func(part, **moving))
+    if func in (aten.select.int, aten.slice.Tensor) and weight.ndim == 3 and tuple(args[:1]) in ((), (0,), (-3,)):
+        return weight.with_parts(lambda part: func(part, 0, *args[1:], **kwargs).contiguous())
+    if func is aten.copy_.default and isinstance(source := args[0], QuantizedTensor):  # as in `load_state_dict`
+        if (source.shape, source.dtype, source.quantization) != (weight.shape, weight.dtype, weight.quantization):
+            raise InputError(f"{source} cannot be copied into {weight}")
+        for ours, theirs in zip(weight._parts, source._parts, strict=True):
+            func(ours, theirs, *args[1:], **kwargs)
+        return weight
+    return None
+
+
+def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
+    if any(isinstance(value, QuantizedTensor) for value in tree_leaves(written)):
+        raise _read_only(func)
+    args, kwargs = tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def dequantized(values: Iterable[Any]) -> tuple[Any, ...]:
@@ -123,19 +171,20 @@ def in_groups(values: Tensor, group: int) -> Tensor:
     return pad(values, (0, -values.shape[-1] % group)).unflatten(-1, (-(-values.shape[-1] // group), group))
 
 
-def _check(parts: Sequence[Tensor], shape: Sequence[int], held: Quantization) -> None:
-    """All that a kernel relies on to stay within the parts."""
-    formats.check_format(held.format)
-    formats.check_group(held.group)
-    if held.group % packing.BLOCK and packing.BLOCK % held.group:
-        raise InputError(f"a packed group divides {packing.BLOCK} or is a multiple of it, but this is {held.group}")
-    if len(parts) != (count := 3 if held.format == "int4" else 2):
-        raise InputError(f"a weight in {held.format} has {count} parts, but this has {len(parts)}")
-    formats.check_weight(shape, parts[1].dtype)
-    types = formats.part_types(shape, parts[1].dtype, held)
-    for part, (name, (sizes, dtype)) in zip(parts, types.items(), strict=True):
-        if (part.shape, part.dtype, part.device) != (sizes, dtype, parts[1].device) or not part.is_contiguous():
-            raise InputError(
-                f"the packed {name} of {held.format}{list(shape)} are a contiguous {dtype}{list(sizes)} on "
-                f"{parts[1].device}, but these are {part.dtype}{list(part.shape)} on {part.device}"
-            )
+def restore(parts: Sequence[Tensor], shape: Sequence[int], format: Any, group: int, order: Any) -> QuantizedTensor:
+    """Saved files name this function, so it stays here and keeps its parameters."""
+    weight = QuantizedTensor(parts, shape, Quantization(format, group))
+    if order != _order(weight.quantization):
+        raise InputError("this quantized weight was saved in an order of codes that this version does not know")
+    return weight
+
+
+def _order(held: Quantization) -> tuple[packing.Order, packing.Order]:
+    return packing.code_order(held.bits), packing.scale_order()
+
+
+def _read_only(writer: object) -> InputError:
+    return InputError(f"a quantized weight is read-only, and {writer} would write to it")
+
+
+torch.serialization.add_safe_globals([restore])

@@ -22,7 +22,7 @@ HEADER = '''\
 
 import torch as _torch
 
-from coda_agent.compiler import ProgramOp as _ProgramOp
+from coda_agent.{op} as _ProgramOp
 
 __all__ = ["{function}"]
 
@@ -135,7 +135,9 @@ def module_source(forward: Solved, backward: Solved | None = None) -> str:
     function, found = function_name(task), samples(forward.program, varied_calls(task))
     # Two exports of one task may be loaded together, and compilers cache by an op's name.
     name = f"{function}_{digest(repr((forward.program, backward and (backward.program, backward.task.digest))))[:8]}"
-    source = HEADER.format(function=function, inputs=inputs, parameters=", ".join(names))
+    quantized = any(tensor.quantized for tensor in task.tensors)
+    op = "quantized.ops import QuantizedProgramOp" if quantized else "compiler import ProgramOp"
+    source = HEADER.format(op=op, function=function, inputs=inputs, parameters=", ".join(names))
     source += _op("forward", name, forward.program, found, names)
     return source + (_backward(f"{name}_backward", backward, found, names) if backward else "")
 

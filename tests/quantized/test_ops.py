@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from coda_agent.quantized import QuantizedTensor, quantize
+from coda_agent.tasks import builtin_solution, draw, load_task, parse_task
+from tests.nn.comparing import error
+from tests.runs.test_export import exported, solved_run
+
+TASK = """name: scaled
+inputs: {x: "bf16[M, K]", scale: 0.5, w: {type: "bf16[N, K]", quantized: int4}, span: 4}
+reference: |
+  def reference(x, scale, w, span):
+      return x @ w.T * scale, (x @ w.T + span)
+shapes: [{M: 8, N: 128, K: 128}]
+"""
+PROGRAM = """def kernel(x, scale, w, span):
+    with gemm(x, w.T) as acc:
+        first, second = store(acc * scale), store(acc + span)
+    return first, second
+"""
+
+
+@pytest.fixture(scope="module")
+def scaled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scaled")
+    return exported(folder, solved_run(folder / "run", parse_task(TASK), PROGRAM))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_exported_op_never_dequantizes_and_compiles_once_for_every_number_of_rows(scaled, device, monkeypatch):
+    compiled = torch.compile(scaled, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    w = quantize(torch.randn(72, 136, device=device).bfloat16(), "int4", 64)
+    dense = w.dequantize()
+    monkeypatch.delattr(QuantizedTensor, "dequantize")
+    for rows, stance in ((5, "default"), (9, "fail_on_recompile")):
+        x = torch.randn(rows, 136, device=device).bfloat16()
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.compiler.set_stance(stance):
+            for function in (scaled, compiled):
+                want = parse_task(TASK).reference(x.double(), 0.25, dense.double(), 3)
+                assert max(map(error, function(x, 0.25, w, 3), want)) < 0.005
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gemm_fp8", "moe_int4"])
+def test_an_exported_op_replays_in_a_cuda_graph_on_new_values(name, tmp_path):
+    task, sizes = load_task(name), {"M": 16, "N": 256, "K": 512, "T": 16, "D": 256, "H": 128, "E": 8, "k": 2}
+    op = exported(tmp_path, solved_run(tmp_path / "run", task, builtin_solution(name)))
+    static, fresh = (draw(task, sizes, seed, device="cuda") for seed in (0, 1))
+    want, graph = op(*fresh), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = op(*static)
+    for place, value in zip(static, fresh, strict=True):
+        place.copy_(value)
+    graph.replay()
+    assert torch.equal(got, want) and error(got, task.reference(*fresh)) < 0.02
