@@ -10,8 +10,10 @@ from torch import Tensor
 
 from coda_agent.evaluator.feedback import describe_sizes
 from coda_agent.evaluator.rule import NUDGE, Expected, deviation, roundoff
+from coda_agent.quantized.tensor import QuantizedTensor, dequantized
 from coda_agent.tasks import Sizes, Task, draw, exact
-from coda_agent.tasks.inputs import Argument, ScalarInput
+from coda_agent.tasks.inputs import Argument, Experts, ScalarInput
+from coda_agent.tasks.routing import ROUTINGS
 
 PERTURBED_RUNS = 8
 CPU = torch.device("cpu")
@@ -42,7 +44,9 @@ class Case:
             for entry, value in zip(self.task.inputs, self.arguments, strict=True)
             if isinstance(entry, ScalarInput) and value != entry.value
         ]
-        return f"{describe_sizes(self.sizes)}{''.join(scalars)}, {self.activations}"
+        routed = any(isinstance(tensor.values, Experts) for tensor in self.task.tensors)
+        routing = f", {ROUTINGS[self.distribution][0]}" * routed
+        return f"{describe_sizes(self.sizes)}{''.join(scalars)}, {self.activations}{routing}"
 
     @property
     def activations(self) -> str:
@@ -75,8 +79,9 @@ class Case:
         wanted = [value.double() for value in (*self.exact, *self.written.values())]
         squares = [torch.zeros_like(value) for value in wanted]
         generator = torch.Generator(self.device).manual_seed(self.seed + 1)
+        plain = dequantized(self.arguments)
         for _ in range(PERTURBED_RUNS):
-            arguments = [_perturbed(value, generator) for value in self.arguments]
+            arguments = [_perturbed(value, generator) for value in plain]
             results = (*self.task.reference(*arguments), *(arguments[index] for index in self.written))
             for total, result, want in zip(squares, results, wanted, strict=True):
                 total += deviation(torch.as_tensor(result).detach(), want).square_()
@@ -99,7 +104,8 @@ class Case:
     def nudged(self) -> list[Argument]:
         """The arguments in fp64, each element moved by far less than a 16-bit rounding."""
         generator = torch.Generator(self.device).manual_seed(self.seed + 1)
-        return [_shaken(value, NUDGE, generator) if isinstance(value, Tensor) else value for value in self.arguments]
+        plain = dequantized(self.arguments)
+        return [_shaken(value, NUDGE, generator) if isinstance(value, Tensor) else value for value in plain]
 
     @cached_property
     def _plain_run(self) -> tuple[tuple[torch.dtype, ...], dict[int, Tensor]]:
@@ -119,6 +125,8 @@ def copies(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
 def same_bits(first: Argument, second: Argument) -> bool:
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return first is second
+    if isinstance(first, QuantizedTensor) and isinstance(second, QuantizedTensor):
+        return all(map(same_bits, first.parts(), second.parts()))
     return torch.equal(*(tensor.detach().flatten().contiguous().view(torch.uint8) for tensor in (first, second)))
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from coda_agent.quantized import QuantizedTensor
+
 _TILE_ROWS = 256
 _LEAST_BAND, _MOST_BAND = 1 << 16, 1 << 24
 # Each is a NaN in bf16, in fp16 and, twice over, in fp32. Tensors take them in turn, because a NaN keeps its bits
@@ -32,6 +34,8 @@ class GuardedMemory:
 
     def copy(self, tensor: Tensor) -> Tensor:
         """The same values between guard bands, so that a read past either end finds NaN."""
+        if isinstance(tensor, QuantizedTensor):
+            return tensor.with_parts(self.copy)
         return self.allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
     def breach(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
@@ -21,7 +22,7 @@ from coda_agent.tasks.inputs import Argument
 
 # The seconds of a race, and of each burst in it.
 _QUICK, _SUSTAINED, _EACH_LAUNCH = (1.0, 0.05), (3.0, 0.1), (0.0, 0.015)
-_MOST_COPIES = 16
+_MOST_COPIES, _COPIED_BYTES = 16, 4 << 30
 _NOISY = 0.1
 _OURS = "this program"
 
@@ -35,7 +36,7 @@ def estimate(executable: Executable, sizes: Sizes, arguments: Sequence[Argument]
             Launch(
                 **{name: getattr(launch, name) for name in ("name", "line", "kind", "backend", "reason")},
                 plan=str(launch.plan or ""),
-                epilogue=_epilogue_note(executable, launch.block, arguments) if launch.backend == "hopper" else "",
+                epilogue=_epilogue_note(executable, launch.block, arguments),
                 flops=launch.flops,
                 bytes=launch.bytes,
                 roofline_us=max(compute_us, memory_us),
@@ -53,20 +54,25 @@ def estimate(executable: Executable, sizes: Sizes, arguments: Sequence[Argument]
 def measure(
     profile: Profile,
     executable: Executable,
-    rivals: Mapping[str, Function],
     arguments: Sequence[Argument],
+    rivals: Mapping[str, Function],
+    plain: Sequence[Argument],
     machine: Machine,
     sustained: bool,
     uncapturable: Collection[str],
 ) -> tuple[Profile, list[str]]:
-    """The profile with its times measured, and notes on how far to trust them. The caller holds the lock."""
+    """The profile with its times measured, and notes on how far to trust them. The caller holds the lock.
+
+    `plain` is the arguments with any quantized weight dequantized, as the rivals take them.
+    """
     clock = machine.clock
     assert clock
-    # Inputs that fit in the cache would stay there from call to call, as they never do in a model.
-    count = min(_MOST_COPIES, math.ceil(2 * machine.roofline.cache_bytes / max(1, _size(arguments))))
-    sets = [arguments, *(copies(arguments) for _ in range(count - 1))]
+    # A call may read only a share of its inputs: the experts of a few tokens, say.
+    share = min(1.0, sum(launch.bytes for launch in executable.launches) / max(1, _size(arguments)))
+    sets = _cold_sets(arguments, share, machine.roofline)
+    theirs = sets if all(map(operator.is_, arguments, plain)) else _cold_sets(plain, share, machine.roofline)
 
-    contenders = {name: _in_turn([partial(rival, *each) for each in sets]) for name, rival in rivals.items()}
+    contenders = {name: _in_turn([partial(rival, *each) for each in theirs]) for name, rival in rivals.items()}
     ungraphed = [name for name, run in contenders.items() if name in uncapturable or clock.waits_for_device(run)]
     contenders[_OURS] = _in_turn([partial(executable.run, each, check=False) for each in sets])
     timings = race(contenders, *(_SUSTAINED if sustained else _QUICK), ungraphed=ungraphed, clock=clock)
@@ -87,7 +93,7 @@ def measure(
     times = {
         "measured": True,
         "time_us": timings[_OURS].us / len(sets),
-        "baselines_us": {name: timings[name].us / len(sets) for name in rivals},
+        "baselines_us": {name: timings[name].us / len(theirs) for name in rivals},
         "launches": tuple(launch.model_copy(update={"time_us": part.us / len(sets)}) for launch, part in launches),
     }
     return profile.model_copy(update=times), notes
@@ -105,8 +111,17 @@ def floor_us(executable: Executable, roofline: Roofline) -> float:
 
 
 def _epilogue_note(executable: Executable, block: int | None, arguments: Sequence[Argument]) -> str:
-    assert block is not None
+    """Only the dense Hopper kernel has a schedule."""
+    if block is None or executable.plans[block].backend != "hopper" or executable.plans[block].swapped:
+        return ""
     return schedule_block(executable.program.blocks[block], executable.plans[block], Memory(arguments)).epilogue_note()
+
+
+def _cold_sets(arguments: Sequence[Argument], share: float, roofline: Roofline) -> list[Sequence[Argument]]:
+    """Copies to take in turn. Inputs that fit in the cache would stay there, as they never do in a model."""
+    size = max(1, _size(arguments))
+    count = min(_MOST_COPIES, math.ceil(2 * roofline.cache_bytes / max(1, share * size)), 1 + _COPIED_BYTES // size)
+    return [arguments, *(copies(arguments) for _ in range(count - 1))]
 
 
 def _in_turn(runs: Sequence[Run]) -> Run:
@@ -114,4 +129,4 @@ def _in_turn(runs: Sequence[Run]) -> Run:
 
 
 def _size(arguments: Sequence[Argument]) -> int:
-    return sum(value.numel() * value.element_size() for value in arguments if isinstance(value, Tensor))
+    return sum(value.nbytes for value in arguments if isinstance(value, Tensor))

@@ -21,6 +21,7 @@ from coda_agent.evaluator.rivals import Rivals
 from coda_agent.evaluator.suite import Suite
 from coda_agent.evaluator.trial import Report, Trial, unsupported_is_rejected
 from coda_agent.primitives.lanes import place
+from coda_agent.quantized.tensor import dequantized
 from coda_agent.tasks import Sizes, draw, meta_arguments
 from coda_agent.tasks.sizes import SizeError
 
@@ -83,11 +84,12 @@ class TimedTrial(Trial):
         else:
             self._check_on_device(self._suite.every_distribution(sizes, self._machine.device), executable.plans)
 
-    def _needs(self, sizes: Sizes) -> list[tuple[str, int]]:
-        """Each block's back end, and the columns that it must hold together. A plan suits shapes with equal needs."""
+    def _needs(self, sizes: Sizes) -> list[tuple[str, bool, int]]:
+        """Each block's kernel, and the columns that it must hold together. A plan suits shapes with equal needs."""
         program, portable = self._program(sizes), "portable" if self._backend == "portable" else None
         plans = candidate_plans(program, meta_arguments(self._task, sizes), self._machine.target, portable)
-        return [(some[0].backend, place(block).least_chunk) for some, block in zip(plans, program.blocks, strict=True)]
+        pairs = zip(plans, program.blocks, strict=True)
+        return [(some[0].backend, some[0].swapped, place(block).least_chunk) for some, block in pairs]
 
     def _check_on_device(self, cases: Iterable[Case], plans: Mapping[int, Plan] | None = None) -> None:
         portable = "portable" if self._backend == "portable" else None
@@ -103,13 +105,16 @@ class TimedTrial(Trial):
         profile = self._estimate(sizes, executable)
         with machine.lock.shared():
             arguments = draw(self._task, sizes, self._suite.seed, device=machine.device)
-        rivals, notes = self._rivals.at(sizes, arguments)
+            plain = dequantized(arguments)
+        rivals, notes = self._rivals.at(sizes, plain)
         with machine.lock.exclusive():
             self._step("timing")
             profile, doubts = measure(
-                profile, executable, rivals, arguments, machine, self._suite.thorough, self._rivals.uncapturable
+                profile, executable, arguments, rivals, plain, machine, self._suite.thorough, self._rivals.uncapturable
             )
         self._notes += [*notes, *doubts]
+        if any(tensor.quantized for tensor in self._task.tensors):
+            self._notes.append("The baselines multiply by weights that were dequantized beforehand, off the clock.")
         if profile.time_us < (floor := floor_us(executable, machine.roofline)):
             message = f"{profile.time_us:,.1f} us at {describe_sizes(sizes)} is under the roofline, {floor:,.1f} us."
             raise Rejected("timing", message, ours=True)
