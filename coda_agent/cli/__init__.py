@@ -29,6 +29,7 @@ FAMILIES = (
     "score",
     "suite",
     "schedule",
+    "bench",
     "training",
 )
 

@@ -1,0 +1,135 @@
+"""One case, in a worker: every contender is built, checked and tuned, and then they race."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from coda_agent.bench.check import Expected
+from coda_agent.bench.contenders import MODULES, Entrant, Setup, Unsupported
+from coda_agent.bench.pool import Blame, Job, describe
+from coda_agent.bench.record import Result
+from coda_agent.bench.turns import Turn, lend_while_compiling
+from coda_agent.evaluator.machine import Machine, find_machine
+from coda_agent.evaluator.timer import Run, Timing, Uncapturable, race
+from coda_agent.tasks import draw, load_task
+
+# A graph holds enough calls that launching it takes the host less time than the GPU needs to run it.
+_FLOPS_IN_A_GRAPH, _MOST_CALLS = 2**38, 32
+_TUNING_BURST, _TUNING_ROUNDS = 0.02, 5  # what our own tuner spends on a plan
+
+Before = TypeVar("Before")
+After = TypeVar("After")
+
+
+@dataclass(frozen=True)
+class Station:
+    machine: Machine
+    turn: Turn
+
+
+@functools.cache
+def station() -> Station:
+    machine = find_machine("cuda")
+    turn = Turn(machine.lock)
+    lend_while_compiling(turn)
+    return Station(machine, turn)
+
+
+def measure(job: Job, blame: Blame, at: Station, burst: float, rounds: int) -> dict[str, Result]:
+    trial = _Trial(job, blame, at)
+    torch.compiler.reset()  # Dynamo compiles one function for only a few shapes
+    builders = trial.each(dict.fromkeys(job.contenders), _builder)
+    task = load_task(job.case.kernel)
+    with at.turn.taken(), torch.no_grad():
+        arguments = draw(task, job.case.sizes, device=at.machine.device)
+        setup = Setup(job.case, task, arguments, at.machine.target, at.turn)
+        entrants = trial.each(builders, lambda name, build: _warmed(build(name, setup)))
+        entrants = trial.each(entrants, functools.partial(_checked, Expected(task, arguments)))
+        settings = trial.each(entrants, lambda _, entrant: trial.fastest(entrant.runs, min(burst, _TUNING_BURST)))
+        runs = {name: entrants[name].runs[setting] for name, setting in settings.items()}
+        try:
+            timings = trial.race(runs, burst, rounds)
+        except Uncapturable as error:
+            blame(error.name)
+            raise
+    for name, timing in timings.items():
+        us, spread, note = round(timing.us, 3), round(timing.spread, 5), entrants[name].note
+        trial.results[name] = Result(status="timed", us=us, spread=spread, setting=settings[name], note=note)
+    return {name: trial.results[name] for name in job.contenders}
+
+
+class _Trial:
+    def __init__(self, job: Job, blame: Blame, at: Station) -> None:
+        self.results = dict(job.settled)
+        self._blame, self._machine = blame, at.machine
+        self._calls = max(1, min(_FLOPS_IN_A_GRAPH // (2 * job.case.m * job.case.n * job.case.k), _MOST_CALLS))
+
+    def each(self, values: Mapping[str, Before], step: Callable[[str, Before], After]) -> dict[str, After]:
+        """The step's result for each contender that is still in the running, and survives it."""
+        survivors = {}
+        for name in (name for name in values if name not in self.results):
+            self._blame(name)
+            try:
+                survivors[name] = step(name, values[name])
+            except Unsupported as reason:
+                self.results[name] = Result(status="unsupported", note=str(reason))
+            except Uncapturable:
+                raise
+            except Exception as error:
+                self.results[name] = Result(status="failed", note=describe(error))
+            if self._machine.device.type == "cuda":
+                torch.cuda.synchronize()  # raises if a kernel has broken the context, and only a new process may go on
+        self._blame(None)
+        return survivors
+
+    def fastest(self, runs: Mapping[str, Run], burst: float) -> str:
+        if len(runs) == 1:
+            return next(iter(runs))
+        timings = self.race(runs, burst, _TUNING_ROUNDS)
+        return min(timings, key=lambda setting: timings[setting].us)
+
+    def race(self, runs: Mapping[str, Run], burst: float, rounds: int) -> dict[str, Timing]:
+        """The time of one call of each."""
+        if not runs:
+            return {}
+        repeated = {name: functools.partial(_repeat, run, self._calls) for name, run in runs.items()}
+        timings = race(repeated, (rounds + 1) * burst * len(runs), burst, clock=self._machine.clock)
+        return {name: replace(timing, us=timing.us / self._calls) for name, timing in timings.items()}
+
+
+def _builder(name: str, _: None) -> Callable[[str, Setup], Entrant]:
+    """Importing a peer takes seconds, so it comes before the turn."""
+    return importlib.import_module(f"coda_agent.bench.contenders.{MODULES[name]}").enter
+
+
+def _warmed(entrant: Entrant) -> Entrant:
+    """A first call compiles and tunes."""
+    return _keeping(entrant, lambda run: run())
+
+
+def _checked(expected: Expected, _: str, entrant: Entrant) -> Entrant:
+    outputs = entrant.outputs
+    return _keeping(entrant, lambda run: expected.require(outputs(run()))) if outputs else entrant
+
+
+def _keeping(entrant: Entrant, test: Callable[[Run], object]) -> Entrant:
+    """The entrant with the settings that pass. A library's own tuner also passes over those that do not."""
+    runs, errors = {}, []
+    for setting, run in entrant.runs.items():
+        try:
+            test(run)
+            runs[setting] = run
+        except Exception as error:
+            errors.append(error)
+    if not runs:
+        raise errors[0]
+    return replace(entrant, runs=runs)
+
+
+def _repeat(run: Run, calls: int) -> None:
+    for _ in range(calls):
+        run()

@@ -1,0 +1,107 @@
+"""Runs cases in worker processes, and outlives any contender that takes its process down."""
+
+import math
+import multiprocessing
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from coda_agent.bench.cases import Case
+from coda_agent.bench.record import Result, Row
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    contenders: tuple[str, ...]
+    settled: dict[str, Result] = field(default_factory=dict)  # those of them that are not to be run
+
+
+Blame = Callable[[str | None], None]  # says which contender is about to run, in case the process does not survive it
+Measure = Callable[[Job, Blame], dict[str, Result]]
+
+
+def run_jobs(jobs: Iterable[Job], measure: Measure, workers: int, deadline: float = math.inf) -> Iterator[Row]:
+    """Rows as they arrive, until `time.monotonic()` passes the deadline. A job is drawn only when it can start."""
+    waiting, retries = iter(jobs), deque[Job]()
+    idle: list[_Worker] = []
+    busy: dict[Connection, _Worker] = {}
+    try:
+        while (left := deadline - time.monotonic()) > 0:
+            while len(busy) < workers and (job := retries.popleft() if retries else next(waiting, None)):
+                worker = idle.pop() if idle else _Worker(measure)
+                busy[worker.pipe] = worker
+                worker.begin(job)
+            if not busy:
+                return
+            for pipe in wait(list(busy), min(left, 60)):
+                assert isinstance(pipe, Connection)
+                worker, job = busy[pipe], busy[pipe].job
+                kind, value = worker.receive()
+                if kind == "blame":
+                    worker.blamed = value
+                    continue
+                del busy[pipe]
+                if kind == "done":
+                    idle.append(worker)
+                    yield Row(case=job.case, results=value)
+                    continue
+                worker.stop()
+                failure = Result(status="failed", note=value)
+                if worker.blamed:
+                    retries.append(replace(job, settled=job.settled | {worker.blamed: failure}))
+                else:
+                    yield Row(case=job.case, results=dict.fromkeys(job.contenders, failure) | job.settled)
+    finally:
+        for worker in (*idle, *busy.values()):
+            worker.process.kill()  # all at once, since each takes a while to leave the GPU
+        for worker in (*idle, *busy.values()):
+            worker.stop()
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+class _Worker:
+    def __init__(self, measure: Measure) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(measure, theirs), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def begin(self, job: Job) -> None:
+        self.job, self.blamed = job, None
+        self.pipe.send(job)
+
+    def receive(self) -> tuple[str, Any]:
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionResetError):
+            self.process.join()
+            return "died", f"its process ended with status {self.process.exitcode}"
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def _serve(measure: Measure, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    os.dup2(2, 1)  # what a library prints stays out of the results
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            job = pipe.recv()
+            try:
+                pipe.send(("done", measure(job, lambda name: pipe.send(("blame", name)))))
+            except Exception as error:
+                pipe.send(("died", describe(error)))
+                return
