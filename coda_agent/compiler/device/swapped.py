@@ -1,0 +1,241 @@
+"""The swapped kernel's rings and products.
+
+A product is a tuple of transposed accumulators, each of 64 columns a warpgroup by the tile's tokens. The warps fill
+their own rings by cp.async, which unlike TMA can gather rows. A masked copy writes zeros, so what lies past K's end
+adds nothing. `depth` is K, or None where the steps divide it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from coda_agent.compiler.device import widening
+from coda_agent.compiler.device.hopper import log2
+from coda_agent.compiler.device.versions import barrier
+from coda_agent.compiler.device.widening import BLOCK, product_layout
+
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@gluon.constexpr_function
+def copy_layout(rows, columns, bits, warps):
+    """16 bytes a thread. Threads spread over rows once they fill a 128-byte line, so that each needs few pointers."""
+    vector = 128 // bits
+    across = min(columns // vector, 128 if columns > 512 else max(8, 32 * warps // rows))
+    lanes = min(across, 32)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps * lanes // across, across // lanes], [1, 0])
+
+
+@gluon.jit
+def copy_indices(ring):
+    """The rows and the columns of a copy into one of the ring's slots."""
+    LAYOUT: gl.constexpr = copy_layout(ring.shape[1], ring.shape[2], ring.dtype.primitive_bitwidth, gl.num_warps())
+    rows = gl.arange(0, ring.shape[1], gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, ring.shape[2], gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def operand_rows(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """The rows of a copy into a ring of 16-bit floats."""
+    return gl.arange(0, ROWS, gl.SliceLayout(1, copy_layout(ROWS, COLUMNS, 16, gl.num_warps())))[:, None]
+
+
+@gluon.jit
+def operand_ring(dtype: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    return gl.allocate_shared_memory(dtype, [STAGES, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16, 2))
+
+
+@gluon.jit
+def plain_ring(dtype: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    return gl.allocate_shared_memory(dtype, [STAGES, ROWS, COLUMNS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
+
+@gluon.jit
+def copy(ring, slot, pointers, inside):
+    """With no slot, only as far as the L2 cache, which is safe while the kernel before may still write."""
+    if slot is not None:
+        async_load(ring.index(slot), pointers, inside, cache_modifier=".cg")
+    else:
+        wanted = gl.full(pointers.shape, 1, gl.int32, pointers.type.layout)
+        if inside is not None:
+            wanted = gl.where(inside, wanted, 0)
+        VECTOR: gl.constexpr = 128 // ring.dtype.primitive_bitwidth
+        PTX: gl.constexpr = "{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }"
+        operands = first_of(pointers.to(gl.int64), VECTOR), first_of(wanted, VECTOR)
+        gl.inline_asm_elementwise(PTX, "=r,l,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def first_of(x, VECTOR: gl.constexpr):
+    """The first element of each vector."""
+    for _ in gl.static_range(log2(VECTOR)):
+        x = gl.split(gl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))[0]
+    return x
+
+
+@gluon.jit
+def fetch_rows(ring, slot, starts, inside, step, depth):
+    """A step of a matrix whose rows start at these pointers."""
+    _, ks = copy_indices(ring)
+    first = step * ring.shape[2]
+    if depth is not None:
+        if inside is None:
+            inside = ks < depth - first
+        else:
+            inside &= ks < depth - first
+    copy(ring, slot, starts + ks + first, inside)
+
+
+@gluon.jit
+def fetch_columns(ring, slot, start, stride, width, step, depth):
+    """A step of weights that are contiguous along N, of which `width` columns remain."""
+    ks, columns = copy_indices(ring)
+    first, inside = step * ring.shape[1], columns < width
+    if depth is not None:
+        inside &= ks < depth - first
+    copy(ring, slot, start + ks * stride + columns + first * stride, inside)
+
+
+@gluon.jit
+def fetch_codes(ring, slot, start, stride, width, step, depth, STEP: gl.constexpr):
+    """A slot has a row of 16-bit words for each block of the weights' rows. Those beyond `width` repeat the last."""
+    block, words = copy_indices(ring)
+    inside = None
+    if depth is not None:
+        inside = words // (ring.shape[2] * BLOCK // STEP) * BLOCK < depth - step * STEP
+    starts = (start + gl.minimum(block, (width - 1) // BLOCK) * stride).to(gl.pointer_type(gl.int16))
+    copy(ring, slot, starts + words + step * ring.shape[2], inside)
+
+
+@gluon.jit
+def fetch_factors(ring, slot, start, stride, width, step, depth, STEP: gl.constexpr, GROUP: gl.constexpr):
+    """Scales or zero points. A slot has a row for each equal span of a step. GROUP is None for one scale a row."""
+    SPANS: gl.constexpr = ring.shape[1]
+    SPAN: gl.constexpr = STEP // SPANS
+    spans, rows = copy_indices(ring)
+    pointers = start + gl.minimum(rows // BLOCK, (width - 1) // BLOCK) * stride + rows % BLOCK
+    inside = None
+    if GROUP == SPAN:
+        pointers = pointers + spans * BLOCK + step * (SPANS * BLOCK)
+    elif GROUP is not None:
+        pointers += (step * SPANS + spans) // (GROUP // SPAN) * BLOCK
+    if depth is not None:
+        inside = spans * SPAN < depth - step * STEP
+    copy(ring, slot, pointers, inside)
+
+
+@gluon.jit
+def await_step(IN_FLIGHT: gl.constexpr, FENCE: gl.constexpr):
+    async_copy.wait_group(IN_FLIGHT)
+    if FENCE:
+        hopper.fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def await_products(IN_FLIGHT: gl.constexpr):
+    # The wait wants a tensor to depend on. An accumulator would make it wait for that one too.
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(8, gl.num_warps()))
+    hopper.warpgroup_mma_wait(IN_FLIGHT, (gl.zeros((16 * gl.num_warps(),), gl.int32, LAYOUT),))
+
+
+@gluon.jit
+def release(IN_FLIGHT: gl.constexpr):
+    """After this, a slot that only earlier products read may be filled again."""
+    await_products(IN_FLIGHT)
+    barrier()
+
+
+@gluon.jit
+def drain():
+    """After this the rings' memory may have other uses."""
+    async_copy.wait_group(0)
+    barrier()
+
+
+@gluon.jit
+def zeros(TOKENS: gl.constexpr, COLUMNS: gl.constexpr):
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    product = ()
+    for _ in gl.static_range(COLUMNS // ROWS):
+        product += (gl.zeros((ROWS, TOKENS), gl.float32, product_layout(TOKENS, gl.num_warps())),)
+    return product
+
+
+@gluon.jit
+def start(product):
+    started = ()
+    for index in gl.static_range(len(product)):
+        started += (hopper.warpgroup_mma_init(product[index]),)
+    return started
+
+
+@gluon.jit
+def finish(product):
+    done = hopper.warpgroup_mma_wait(0, product)
+    if len(product) == 1:
+        return (done,)
+    else:
+        return done
+
+
+@gluon.jit
+def multiply_dense(product, weights, tokens, K_MAJOR: gl.constexpr):
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    started = ()
+    for index in gl.static_range(len(product)):
+        if K_MAJOR:
+            operand = weights.slice(index * ROWS, ROWS, 0)
+        else:
+            operand = weights.slice(index * ROWS, ROWS, 1).permute((1, 0))
+        started += (hopper.warpgroup_mma(operand, tokens.permute((1, 0)), product[index], is_async=True),)
+    return started
+
+
+@gluon.jit
+def load_packed(codes, scales, zeros, tokens):
+    """For each of a step's operands, its codes, scales and zero points. All are asked for before any is needed."""
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    PARTS: gl.constexpr = tokens.shape[1] // BLOCK
+    WORDS: gl.constexpr = codes.shape[1] // PARTS
+    SPANS: gl.constexpr = scales.shape[0]
+    GROUPS: gl.constexpr = (SPANS + PARTS - 1) // PARTS
+    loaded = ()
+    for index in gl.static_range(scales.shape[1] // ROWS):
+        for part in gl.static_range(PARTS):
+            if part * SPANS % PARTS == 0:
+                scale = factors(scales, index, part * SPANS // PARTS, GROUPS, tokens)
+                zero = scale  # a tuple cannot hold None
+                if zeros is not None:
+                    zero = factors(zeros, index, part * SPANS // PARTS, GROUPS, tokens)
+            words = codes.slice(index * ROWS // BLOCK, ROWS // BLOCK, 0).slice(part * WORDS, WORDS, 1)
+            loaded += ((widening.load_words(words), scale, zero),)
+    return loaded
+
+
+@gluon.jit
+def factors(memory, INDEX: gl.constexpr, FIRST: gl.constexpr, GROUPS: gl.constexpr, tokens):
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    some = memory.slice(FIRST, GROUPS, 0).slice(INDEX * ROWS, ROWS, 1)
+    return widening.load_factors(some, tokens.dtype, tokens.shape[0])
+
+
+@gluon.jit
+def multiply_packed(product, loaded, tokens, FORMAT: gl.constexpr):
+    """Each operand is widened while the tensor core has the one before."""
+    PARTS: gl.constexpr = tokens.shape[1] // BLOCK
+    started = ()
+    for index in gl.static_range(len(product)):
+        accumulator = product[index]
+        for part in gl.static_range(PARTS):
+            words, scale, zero = loaded[index * PARTS + part]
+            weights = widening.decode(words, FORMAT, tokens.dtype, tokens.shape[0])
+            if FORMAT == "int4":
+                weights = widening.pairwise("sub", weights, zero)
+            weights = widening.pairwise("mul", weights, scale)
+            right = tokens.permute((1, 0)).slice(part * BLOCK, BLOCK, 0)
+            accumulator = hopper.warpgroup_mma(weights, right, accumulator, is_async=True)
+            await_products(1)
+        started += (accumulator,)
+    return started

@@ -1,0 +1,74 @@
+"""What the swapped kernel can take, and the shared memory that a plan needs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from coda_agent.compiler.layout.packing import BLOCK
+from coda_agent.compiler.memory import TMA_ALIGNMENT, Memory, Packed, Strided
+from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.products import Loop, loops_of
+from coda_agent.compiler.target import Target
+from coda_agent.primitives.ir import Block
+from coda_agent.primitives.lanes import place
+
+MAX_COLUMNS = 512  # of all a tile's accumulators together
+
+
+def obstacle(block: Block, memory: Memory, target: Target) -> str:
+    """Why the swapped kernel cannot take this block, or "" if it can."""
+    if target.interpreted:
+        return "the CPU runs Triton's interpreter"
+    if (target.backend, target.arch) != ("cuda", 90):
+        return f"{target.name} is not a Hopper GPU"
+    if not block.accumulators:
+        return "the block has no product"
+    if {term.left.dtype for term in block.terms} not in ({torch.bfloat16}, {torch.float16}):
+        return "its operands are not all bf16 or all fp16"
+    if not block.rows or any(0 in term.right.shape for term in block.terms):
+        return "an operand is empty"
+    for loop in loops_of(block, memory):
+        dense = [right for index, right in loop.rights.items() if index not in loop.packed]
+        if not has_whole_vectors(loop.left):
+            return "its left operand's rows are not contiguous, 16-byte aligned and a multiple of 16 bytes long"
+        if not all(has_whole_vectors(right) or has_whole_vectors(right.transposed()) for right in dense):
+            return "an operand has no contiguous dimension, or its rows are not 16-byte aligned"
+        if any(packed.first_row % BLOCK for packed in loop.packed.values()):
+            return f"a slice of a quantized weight does not start at a multiple of {BLOCK} rows"
+    placement = place(block)
+    if placement.accumulator.period > 1:
+        return "its heads or groups are not a power of two wide"
+    if placement.least_chunk * len(block.accumulators) > MAX_COLUMNS:
+        return f"one head or group of each accumulator comes to more than {MAX_COLUMNS} columns"
+    return ""
+
+
+def has_whole_vectors(tensor: Strided) -> bool:
+    """cp.async moves aligned runs of 16 bytes, and masks each run whole."""
+    spacings = [stride for stride, size in zip(tensor.strides[:-1], tensor.shape, strict=False) if size > 1]
+    whole = all(count * tensor.dtype.itemsize % TMA_ALIGNMENT == 0 for count in (*spacings, tensor.shape[-1]))
+    return tensor.aligned and tensor.strides[-1] == 1 and whole
+
+
+def spans(packed: Packed, step: int) -> int:
+    """How many scales each row takes for one step of K."""
+    return 1 if packed.scales.shape[-2] == 1 else step // math.gcd(packed.quantization.group, step)
+
+
+def weight_bytes(loop: Loop, step: int) -> int:
+    """Of one step, for one column of each accumulator."""
+    total = 2 * step * (len(loop.rights) - len(loop.packed))
+    for packed in loop.packed.values():
+        total += step * packed.quantization.bits // 8 + spans(packed, step) * (3 if packed.zeros else 2)
+    return total
+
+
+def stage_bytes(loops: Sequence[Loop], plan: Plan) -> int:
+    """Each loop's rings take the place of the last one's."""
+    return 2 * plan.tile_m * plan.tile_k + plan.tile_n * max(weight_bytes(loop, plan.tile_k) for loop in loops)
+
+
+def slab_rows(plan: Plan) -> int:
+    """The rows that one run of the epilogue covers: at most 32 registers a value, and some for each share of K."""
+    return max(8, min(plan.tile_m // plan.split_k, 1024 * plan.warps // plan.tile_n // min(plan.split_k, 4)))
