@@ -46,6 +46,7 @@ class Epilogue:
         self.column_tiles = ceil_div(block.width, self.tile_columns)
         self.ragged = block.width % self.tile_columns != 0 or self.placement.accumulator.period > 1
         self.before, self.body, self.after = Code(), Code(), Code()  # for each tile; for each chunk; for each tile
+        self.indices = self.body  # where each chunk's columns are worked out
         self.partials: dict[Reduction, Partials] = {}
         self._anchored: dict[Node, Value] = {}
         self._free: dict[tuple[Node, object], str] = {}
@@ -130,7 +131,7 @@ class Epilogue:
             expression = (
                 f"tiles.padded_columns({first}, {self.lanes(frame)}, {self.width(frame)}, {period}, {padded(period)})"
             )
-        return self.name(self.body, "columns", expression) if strip == "strip" else expression
+        return self.name(self.indices, "columns", expression) if strip == "strip" else expression
 
     def mask(self, frame: Frame, by_row: bool, by_column: bool) -> str:
         terms = [f"({self.rows(frame)} < row_end)[:, None]"] if by_row else []

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from coda_agent.compiler import planner, portable, routing, traffic, vectors
+from coda_agent.compiler import planner, portable, realigning, routing, swapped, traffic, vectors
 from coda_agent.compiler.executable import Executable, Launch
 from coda_agent.compiler.hopper import emitter
 from coda_agent.compiler.hopper.geometry import obstacle
@@ -42,12 +42,14 @@ def candidate_plans(
 def _obstacle(block: Block, memory: Memory, target: Target) -> str:
     """Why no Hopper kernel can take this block, or "" if one can."""
     if block.experts or block.quantized:
-        return "its right operands are quantized, or are experts"  # SWAPPED
+        return swapped.obstacle(block, memory, target)
     return obstacle(block, memory, target)
 
 
 def _hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
-    return planner.hopper_plans(block, memory, target)  # SWAPPED
+    if block.experts or block.quantized:
+        return swapped.plans(block, memory, target)
+    return planner.hopper_plans(block, memory, target)  # SWAPPED: few tokens, once it has run on a GPU
 
 
 def lower_within_budget(
@@ -87,10 +89,14 @@ def lower_with(
         for copy in memory.copies:
             size = 2 * math.prod(copy.view.shape) * copy.view.dtype.itemsize
             launches.append(Launch(launch.line, "copy", "torch", copy, size, copy.view.dtype))
+        for source, destination in memory.unaligned:
+            kernel = realigning.emit(source, destination, target)
+            launches.append(Launch(launch.line, "copy", "portable", kernel, traffic.of(kernel), source.dtype))
         for route in memory.unsorted:
             if (kernel := routing.emit(route, target)).grid:
                 launches.append(Launch(launch.line, "route", "portable", kernel, traffic.of(kernel), torch.float32))
         memory.copies.clear()
+        memory.unaligned.clear()
         memory.unsorted.clear()
         if isinstance(launch.work, Emitted) and launch.work.grid:
             launches.append(launch)
@@ -106,8 +112,8 @@ def lower_with(
         plan, reason = plans[index], _obstacle(block, memory, target)
         if plan.backend == "hopper" and reason:
             raise InputError(f"the Hopper back end cannot take the block at line {block.line}: {reason}")
-        if plan.backend == "hopper":  # SWAPPED
-            kernel, written = emitter.emit(block, plan, memory, target)
+        if plan.backend == "hopper":
+            kernel, written = (swapped if plan.swapped else emitter).emit(block, plan, memory, target)
         else:
             kernel, written = portable.emit(block, plan, memory, target)
             reason = reason or "the portable back end was asked for"

@@ -9,6 +9,7 @@ from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Argument, Block, Buffer, Quantization, Shape, View, parts_of
 
 TMA_ALIGNMENT = 16
+LINE_BYTES = 128
 MAX_SIZE = 2**31 - 2**12  # indices are int32, and a last tile overhangs
 
 
@@ -49,6 +50,11 @@ class Strided:
         distinct = self.shape[-2] == 1 or self.strides[-2] >= self.shape[-1]
         contiguous = self.strides[-1] == 1 or self.shape[-1] == 1
         return self.aligned and contiguous and spaced and distinct and 0 not in self.shape
+
+    @property
+    def is_aligned_operand(self) -> bool:
+        """An operand may be in either major order."""
+        return self.suits_tma or self.transposed().suits_tma
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,8 @@ class Memory:
         self.slots: dict[Buffer, int] = {}
         self.copies: list[Copy] = []  # that the views found so far need, for the caller to launch and clear
         self.unsorted: list[Route] = []  # likewise
+        self.unaligned: list[tuple[Strided, Strided]] = []  # likewise: an operand, and where it is to be copied
+        self._aligned: dict[Strided, Strided] = {}
         self._routes: dict[tuple[View, int, int], Route] = {}  # by ids, number of experts and height
         self._found: dict[View, Strided] = {}
 
@@ -135,6 +143,22 @@ class Memory:
             )
         return strided
 
+    def aligned(self, operand: Strided) -> Strided:
+        """A [batch, rows, columns] operand, or else a copy of it in the same major order whose rows start on lines."""
+        if operand.is_aligned_operand:
+            return operand
+        if operand.strides[1] == 1 != operand.strides[2]:
+            return self.aligned(operand.transposed()).transposed()
+        if operand not in self._aligned:
+            (batch, rows, columns), shared = operand.shape, operand.strides[0] == 0
+            pitch = columns + -columns % (LINE_BYTES // operand.dtype.itemsize)
+            copy = self.allocate((1 if shared else batch, rows, pitch), operand.dtype)
+            self.unaligned.append((operand, replace(copy, shape=(copy.shape[0], rows, columns))))
+            self._aligned[operand] = replace(
+                copy, shape=operand.shape, strides=(0 if shared else rows * pitch, pitch, 1)
+            )
+        return self._aligned[operand]
+
     def packed(self, view: View) -> Packed:
         buffer = view.buffer
         assert buffer.quantization and buffer.argument is not None
@@ -163,6 +187,8 @@ class Memory:
 
     def forget_copies_of(self, overwritten: Sequence[Buffer]) -> None:
         self._routes = {key: route for key, route in self._routes.items() if key[0].buffer not in overwritten}
+        slots = {self.slot(buffer) for buffer in overwritten}
+        self._aligned = {operand: copy for operand, copy in self._aligned.items() if operand.slot not in slots}
         self._found = {view: found for view, found in self._found.items() if view.buffer not in overwritten}
 
     def _without_copying(self, view: View) -> Strided | None:

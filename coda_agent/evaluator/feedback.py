@@ -106,7 +106,9 @@ def _launch_advice(launch: Launch, share: float, has_product: bool) -> Iterator[
             "into a product's epilogue? A row scale commutes with the next product, and a reduction can be taken "
             "where its input is made."
         )
-    if launch.kind == "copy":
+    if launch.kind == "copy" and launch.backend != "torch":
+        yield f"an operand's rows are not 16-byte aligned, so it is copied first, which takes {share:.0%} of the time."
+    elif launch.kind == "copy":
         yield f"a view had to be copied, which takes {share:.0%} of the time. Use the tensor as it is, or transposed."
     if launch.kind == "gemm" and launch.reason:
         yield f"not on the Hopper back end: {launch.reason}"

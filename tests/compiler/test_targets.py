@@ -69,7 +69,7 @@ def test_portable_kernels_compile_for_other_gpus(name, instruction):
     ("name", "sizes", "dtype", "reason"),
     [
         ("k_major", SIZES, torch.float32, "not all bf16 or all fp16"),
-        ("k_major", {**SIZES, "K": 100}, torch.bfloat16, "not 16-byte aligned"),
+        ("k_major", {**SIZES, "M": 16, "K": 100}, torch.bfloat16, "not 16-byte aligned"),
         ("k_major", {**SIZES, "K": 0}, torch.bfloat16, "empty"),
         ("rope_in_heads_of_96", SIZES, torch.bfloat16, "not a power of two"),
     ],

@@ -28,6 +28,11 @@ def send(descriptor, batch, row, column, tile):
 
 
 @triton.jit
+def prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def gather_codes(blocks, positions, mask, BITS: tl.constexpr):
     """The code at each position of a block, from a pointer to that block's bytes."""
     loaded = tl.load(blocks + positions // (8 // BITS), mask, 0).to(tl.int32)

@@ -1,12 +1,12 @@
 """Writes the portable kernel: one program for each tile, or a persistent one for each multiprocessor."""
 
 from coda_agent.compiler import routing
-from coda_agent.compiler.epilogue import Epilogue, Frame
+from coda_agent.compiler.epilogue import Frame
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.portable.operands import Mainloops, takes_descriptors
-from coda_agent.compiler.portable.traffic import DescriptorEpilogue
+from coda_agent.compiler.portable.traffic import DescriptorEpilogue, PointerEpilogue
 from coda_agent.compiler.source import Code, Emitted, Parameters, triton_kernel
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block, Mixture, Reduction
@@ -19,7 +19,7 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
     # Loads along M are vectors only if the kernel knows M's alignment. Elsewhere any M shares one kernel.
     along_m = not by_descriptor and any(memory.find(term.left).strides[2] != 1 for term in block.terms)
     parameters.size("M", block.height, aligned=along_m)
-    epilogue = (DescriptorEpilogue if by_descriptor else Epilogue)(block, plan, memory, parameters)
+    epilogue = (DescriptorEpilogue if by_descriptor else PointerEpilogue)(block, plan, memory, parameters)
     mainloops = Mainloops(epilogue, by_descriptor)
     products = mainloops.emit() if block.accumulators else Code()
     if block.mixture:
@@ -39,6 +39,7 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
         code.add("finished = tl.program_id(0) - tl.num_programs(0)")
         with code.under(f"for tile in tl.range(tl.program_id(0), {tile_count}, tl.num_programs(0), flatten={flatten})"):
             locate("tile")
+            code.extend(epilogue.hints)
             code.extend(products)
             code.add("finished += tl.num_programs(0)")
             locate("finished")
@@ -49,6 +50,7 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
         if epilogue.route and not routing.needs_idle_tiles(block):
             with code.under(f"if row_tile >= tl.load({parameters.pointer('count_of_route', epilogue.route.count)})"):
                 code.add("return")
+        code.extend(epilogue.hints)
         code.extend(products)
         _finish(code, epilogue)
     return triton_kernel(code, parameters, grid, target, plan.warps, plan.stages, ["portable"]), epilogue.partials
@@ -59,7 +61,7 @@ def _fills_a_multiprocessor(block: Block, plan: Plan) -> bool:
     return plan.tile_m * plan.tile_n * len(block.accumulators) > 128 * 128
 
 
-def _finish(code: Code, epilogue: Epilogue) -> None:
+def _finish(code: Code, epilogue: PointerEpilogue) -> None:
     plan, accumulators = epilogue.plan, range(len(epilogue.block.accumulators))
     code.add(f"first_row, row_end = batch * M + row_tile * {plan.tile_m}, (batch + 1) * M")
     code.add("row_part = batch * row_tiles + row_tile")
@@ -68,6 +70,7 @@ def _finish(code: Code, epilogue: Epilogue) -> None:
         code.add("strip = column_tile")
         for index in accumulators:
             code.add(f"acc{index} = product{index}")
+        code.extend(epilogue.loads)
         code.extend(epilogue.body)
     else:
         for index in accumulators:
@@ -76,11 +79,12 @@ def _finish(code: Code, epilogue: Epilogue) -> None:
             code.add(f"strip = column_tile * {plan.tile_n // plan.chunk} + chunk")
             for index in accumulators:
                 code.add(f"acc{index} = chunks{index}[chunk]")
+            code.extend(epilogue.loads)
             code.extend(epilogue.body)
     code.extend(epilogue.after)
 
 
-def _mix(mixture: Mixture, epilogue: Epilogue) -> None:
+def _mix(mixture: Mixture, epilogue: PointerEpilogue) -> None:
     """`combine`'s sum, in a fixed order. Unrolled, all of a token's rows are on their way at once."""
     code, parameters, frame = epilogue.body, epilogue.parameters, Frame(epilogue.placement.accumulator)
     rows, columns = f"{epilogue.rows(frame)}[:, None]", f"{epilogue.columns(frame)}[None, :]"

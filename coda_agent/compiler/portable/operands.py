@@ -23,7 +23,7 @@ def takes_descriptors(block: Block, memory: Memory, target: Target) -> bool:
     if not block.accumulators or block.experts or block.quantized or not is_hopper_or_later(target):
         return False
     operands = [operand for loop in loops_of(block, memory) for operand in (loop.left, *loop.rights.values())]
-    movable = all(each.dtype.itemsize == 2 and (each.suits_tma or each.transposed().suits_tma) for each in operands)
+    movable = all(each.dtype.itemsize == 2 and each.is_aligned_operand for each in operands)
     placement = place(block)
     return movable and placement.accumulator.period == 1 and placement.least_chunk <= MAX_BOX
 
@@ -53,6 +53,8 @@ class Mainloops:
             # A mask that cuts through 16 bytes makes every load a scalar one, so then only the last step has it.
             peeled = not self.by_descriptor and loop.depth * loop.left.dtype.itemsize % TMA_ALIGNMENT != 0
             end = f"{depth} - {plan.tile_k - 1}" if peeled else depth
+            if self.by_descriptor:  # or a flattened loop gets a second copy of the epilogue, for an empty K
+                code.add(f"tl.assume({depth} > 0)")
             with code.under(f"for first_k in range(0, {end}, {plan.tile_k})"):
                 self.step(number, loop, None if peeled or loop.depth % plan.tile_k == 0 else depth)
             if peeled:
