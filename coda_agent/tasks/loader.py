@@ -117,7 +117,9 @@ def _input(name: str, entry: Entry) -> Input:
     if not (match := _TYPE.fullmatch(written.text())):
         raise written.error(f"`{name}` must be a number or a type such as bf16[M, K], but is `{written.text()[:60]}`")
     if (dtype := dtype_named(match[1])) is None:
-        raise written.error(f"unknown dtype `{match[1]}`; expected one of: {', '.join(DTYPES)}")
+        packed = f". For a quantized weight, give its value's dtype and `quantized: {match[1]}`"
+        hint = packed if match[1] in formats.CODE_DTYPES else ""
+        raise written.error(f"unknown dtype `{match[1]}`; expected one of: {', '.join(DTYPES)}{hint}")
     dimensions = match[2].strip().removesuffix(",").split(",") if match[2].strip() else []
     if len(dimensions) > MAX_RANK:
         raise written.error(f"a tensor may have {MAX_RANK} dimensions, and `{name}` has {len(dimensions)}")
