@@ -27,7 +27,7 @@ class Frame:
     """Which columns a value's lanes hold, and how its elements are spread over threads."""
 
     lanes: Lanes
-    layout: str = "TILE"
+    layout: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,30 +80,45 @@ class Epilogue:
     def convert(self, value: Value, layout: str) -> Value:
         return value
 
-    def split(self, value: Value, half: int, side: int, lanes: Lanes, line: int) -> Value:
-        return Value(
-            f"{self.name(self.body, 'halves', f'tiles.split({value.name}, {half})', line)}[{side}]", Frame(lanes)
-        )
+    def layout_of(self, node: Node | Reduction) -> str:
+        """The layout of a whole tile, or of a reduction's groups."""
+        return ""
 
-    def joined(self, expression: str) -> str:
+    def layout_for(self, user: Node | Reduction) -> str:
+        """The layout in which it takes its operands."""
+        return ""
+
+    def settled(self, expression: str, layout: str) -> str:
+        """A rearranged tile, under the name of the layout that it is already in."""
         return expression
 
-    def group_layout(self, value: Value, span: int) -> str:
-        return "TILE"
+    def settled_fields(self, fields: str, layout: str) -> str:
+        return fields
 
-    def spread(self, statistic: str, wide: str) -> str:
-        return f"tiles.spread({statistic}, {wide})"
+    def spread(self, statistic: Value, wide: Value) -> str:
+        return f"tiles.spread({statistic.name}, {wide.name})"
+
+    def narrowed(self, store: Store, value: Value) -> Value:
+        """A value in its target's dtype, and in the layout that it is stored from."""
+        narrowed = f"arithmetic.narrow({value.name}, {TYPES[store.target.dtype][1]})"
+        return Value(self.name(self.body, "narrowed", narrowed, store.value.line), value.frame)
+
+    def fold_chunk(self, reduction: Reduction, fields: str) -> str:
+        """The first part of a row's or a column's reduction. `fold_threads` does whatever this leaves."""
+        return step(reduction.statistic, "fold", fields, int(reduction.axis == "row"))
+
+    def fold_threads(self, code: Code, reduction: Reduction, fields: Value) -> Value:
+        return fields
 
     def fetch(self, node: Node, frame: Frame, load: Callable[[str], str]) -> str:
         """The elements of a load that has columns; `load` gives the expression for any strip."""
         return load("strip")
 
     def store(self, store: Store, value: Value) -> None:
-        target = self.memory.find_writable(store.target)
+        target, value = self.memory.find_writable(store.target), self.narrowed(store, value)
         rows, columns = f"{self.rows(value.frame)}[:, None]", f"{self.columns(value.frame)}[None, :]"
         address = self.parameters.address("out", target, rows, columns)
-        narrowed = f"arithmetic.narrow({value.name}, {TYPES[target.dtype][1]})"
-        self.body.add(f"tl.store({address}, {narrowed}, {self.mask(value.frame, True, True)})", store.value.line)
+        self.body.add(f"tl.store({address}, {value.name}, {self.mask(value.frame, True, True)})", store.value.line)
 
     # Indices and masks.
 
@@ -145,12 +160,18 @@ class Epilogue:
         """A value as a whole tile, in its own frame."""
         anchored = self.placement.anchored
         if node not in anchored:
-            frame = Frame(self.placement.of(node))
-            filled = f"tiles.fill({self.within(node, frame)}, {self.rows(frame)}, {self.lanes(frame)})"
-            return Value(self.name(self.body, "v", filled, node.line), frame)
+            return self.filled(node, self.layout_of(node))
         for inner in ir.walk([node], lambda inner: inner in self._anchored or inner not in anchored):
             self._anchored[inner] = self.anchored_value(inner)
         return self._anchored[node]
+
+    def filled(self, node: Node, layout: str) -> Value:
+        """A value as a whole tile, in any layout."""
+        if node in self.placement.anchored:
+            return self.convert(self.whole(node), layout)
+        frame = Frame(self.placement.of(node), layout)
+        filled = f"tiles.fill({self.within(node, frame)}, {self.rows(frame)}, {self.lanes(frame)})"
+        return Value(self.name(self.body, "v", filled, node.line), frame)
 
     def within(self, root: Node, frame: Frame) -> str:
         """A value that broadcasts against the tiles of a frame. Loads are made in whichever frame wants them."""
@@ -228,86 +249,94 @@ class Epilogue:
         return None, f"({self.columns(frame, strip)} {operator} {operand})", inside
 
     def anchored_value(self, node: Node) -> Value:
-        lanes, line = self.placement.anchored[node], node.line
+        frame = Frame(self.placement.anchored[node], self.layout_of(node))
+        expression = self.anchored_expression(node, frame)
+        return Value(
+            expression if expression.isidentifier() else self.name(self.body, "v", expression, node.line), frame
+        )
+
+    def anchored_expression(self, node: Node, frame: Frame) -> str:
         if node.op is ir.ACCUMULATOR:
-            return Value(f"acc{node.attribute}", Frame(lanes))
-        if node.op is SPLIT:
-            operand, (half, side) = self.whole(node.operands[0]), node.attribute
-            return self.split(operand, operand.frame.lanes.span(half) or 0, side, lanes, line)
+            return self.settled(f"acc{node.attribute}", frame.layout)
+        if node.op not in (SPLIT, GROUP, SPREAD, JOIN):
+            operands = [self.within(operand, frame) for operand in node.operands]
+            return operands[0] if node.op is WIDEN else maps.expression(node, operands, self.parameters)
+        if node.op is JOIN:
+            anchors = [operand for operand in node.operands if operand in self.placement.anchored]
+            halves = Frame(self.placement.of((anchors or node.operands)[0]), self.layout_for(node))
+            first, second = (
+                name if operand in anchors else f"tiles.fill({name}, {self.rows(halves)}, {self.lanes(halves)})"
+                for operand in node.operands
+                for name in [self.within(operand, halves)]
+            )
+            return self.settled(f"tiles.join({first}, {second}, {halves.lanes.span(node.attribute)})", frame.layout)
+        operand = self.filled(node.operands[0], self.layout_for(node))
+        if node.op is SPREAD:
+            return self.spread(operand, self.filled(node.operands[1], frame.layout))
         if node.op is GROUP:
             statistic, columns = node.attribute
-            operand = self.whole(node.operands[0])
-            fields = self.fold_groups(statistic, operand, operand.frame.lanes.span(columns) or 0, lanes)
-            return Value(self.name(self.body, "v", step(statistic, "result", fields.name), line), fields.frame)
-        if node.op is SPREAD:
-            statistic, wide = (self.whole(operand) for operand in node.operands)
-            return Value(self.name(self.body, "v", self.spread(statistic.name, wide.name), line), wide.frame)
-        anchors = [operand for operand in node.operands if operand in self.placement.anchored]
-        frame = self.whole((anchors or node.operands)[0]).frame
-        operands = [self.within(operand, frame) for operand in node.operands]
-        if node.op is JOIN:
-            first, second = (
-                name if operand in anchors else f"tiles.fill({name}, {self.rows(frame)}, {self.lanes(frame)})"
-                for name, operand in zip(operands, node.operands, strict=True)
-            )
-            joined = self.joined(f"tiles.join({first}, {second}, {frame.lanes.span(node.attribute)})")
-            return Value(self.name(self.body, "v", joined, line), Frame(lanes))
-        expression = operands[0] if node.op is WIDEN else maps.expression(node, operands, self.parameters)
-        return Value(self.name(self.body, "v", expression, line), frame)
+            fields = self.fold_groups(statistic, operand, operand.frame.lanes.span(columns) or 0)
+            return self.settled(step(statistic, "result", fields), frame.layout)
+        half, side = node.attribute
+        both = self.name(
+            self.body, "halves", f"tiles.split({operand.name}, {operand.frame.lanes.span(half)})", node.line
+        )
+        return self.settled(f"{both}[{side}]", frame.layout)
 
     # Reductions.
 
-    def fold_groups(self, statistic: ir.Statistic, value: Value, span: int, lanes: Lanes) -> Value:
-        value = self.convert(value, "TILE")
+    def fold_groups(self, statistic: ir.Statistic, value: Value, span: int) -> str:
         mask = "None"
         if value.frame.lanes.period > 1:
             rows, ids = self.rows(value.frame), self.lanes(value.frame)
             mask = f"tiles.groups(tiles.fill({self.mask(value.frame, False, True)}, {rows}, {ids}), {span})"
         fields = step(statistic, "fields", f"tiles.groups({value.name}, {span})", mask)
-        return Value(
-            self.name(self.body, "fields", step(statistic, "fold", fields, 2)),
-            Frame(lanes, self.group_layout(value, span)),
-        )
+        return self.name(self.body, "fields", step(statistic, "fold", fields, 2))
 
     def reduce(self, reduction: Reduction, value: Value) -> None:
-        block, statistic, frame, line = self.block, reduction.statistic, value.frame, reduction.value.line
-        width = reduction.value.width or 0
         if reduction.axis == "group":
-            self.reduce_groups(reduction, value)
+            self.reduce_groups(reduction, self.filled(reduction.value, self.layout_for(reduction)))
             return
-        by_row = reduction.axis == "row"
-        fields = step(statistic, "fields", value.name, self.mask(frame, not by_row, by_row))
-        fields = self.name(self.body, "fields", step(statistic, "fold", fields, int(by_row)), line)
-        if by_row:
-            partials = Partials.allocate(self.memory, statistic, self.column_tiles, block.rows)
-            if self.plan.chunk < self.plan.tile_n:
-                running = self.parameters.fresh("running")
-                self.body.add(f"{running} = {fields} if chunk == 0 else {step(statistic, 'merge', running, fields)}")
-                fields = running
-            rows = self.rows(frame)
-            self.after.add(partials.store(self.parameters, fields, "column_tile", rows, f"{rows} < row_end"), line)
-        else:
-            partials = Partials.allocate(
-                self.memory, statistic, block.batch * self.row_tiles * self.plan.sharers, width
-            )
-            columns = self.columns(frame)
-            self.body.add(
-                partials.store(self.parameters, fields, "row_part", columns, f"{columns} < {self.width(frame)}"), line
-            )
-        self.partials[reduction] = partials
+        by_row, frame = reduction.axis == "row", value.frame
+        fields = step(reduction.statistic, "fields", value.name, self.mask(frame, not by_row, by_row))
+        fields = self.name(self.body, "fields", self.fold_chunk(reduction, fields), reduction.value.line)
+        if by_row and self.plan.chunk < self.plan.tile_n:
+            running = self.parameters.fresh("running")
+            merged = step(reduction.statistic, "merge", running, fields)
+            self.body.add(f"{running} = {fields} if chunk == 0 else {merged}")
+            fields = running
+        folded = self.fold_threads(self.after if by_row else self.body, reduction, Value(fields, frame))
+        self.partials[reduction] = (self.store_rows if by_row else self.store_columns)(reduction, folded)
+
+    def store_rows(self, reduction: Reduction, fields: Value) -> Partials:
+        partials = Partials.allocate(self.memory, reduction.statistic, self.column_tiles, self.block.rows)
+        rows = self.rows(fields.frame)
+        stored = partials.store(self.parameters, fields.name, "column_tile", rows, f"{rows} < row_end")
+        self.after.add(stored, reduction.value.line)
+        return partials
+
+    @property
+    def row_parts(self) -> int:
+        return self.block.batch * self.row_tiles * self.plan.tile_m // self.plan.rows
+
+    def store_columns(self, reduction: Reduction, fields: Value) -> Partials:
+        partials = Partials.allocate(self.memory, reduction.statistic, self.row_parts, reduction.value.width or 0)
+        columns, width = self.columns(fields.frame), self.width(fields.frame)
+        stored = partials.store(self.parameters, fields.name, "row_part", columns, f"{columns} < {width}")
+        self.body.add(stored, reduction.value.line)
+        return partials
 
     def reduce_groups(self, reduction: Reduction, value: Value) -> None:
         """Groups of any width: fold the widest runs of lanes that lie within one group, and leave those as partials."""
         lanes, width = value.frame.lanes, reduction.value.width or 0
         run = math.gcd(reduction.span, self.count(value.frame), lanes.period if lanes.period > 1 else 0)
         folded = Lanes(lanes.scale / run, lanes.period // run if lanes.period > 1 else 1)
-        fields = self.fold_groups(reduction.statistic, value, run, folded)
+        frame = Frame(folded, self.layout_of(reduction))
+        fields = self.settled_fields(self.fold_groups(reduction.statistic, value, run), frame.layout)
         results = self.block.rows * width // reduction.span
         partials = Partials.allocate(self.memory, reduction.statistic, reduction.span // run, results, parts_last=True)
-        (pointer, field), frame = partials.pointer(self.parameters), fields.frame
+        pointer, field = partials.pointer(self.parameters)
         offsets = f"{self.rows(frame)}[:, None].to(tl.int64) * {self.width(frame)} + {self.columns(frame)}[None, :]"
-        stored = (
-            f"statistics.store_fields({pointer} + {offsets}, {fields.name}, {field}, {self.mask(frame, True, True)})"
-        )
+        stored = f"statistics.store_fields({pointer} + {offsets}, {fields}, {field}, {self.mask(frame, True, True)})"
         self.body.add(stored, reduction.value.line)
         self.partials[reduction] = partials

@@ -7,14 +7,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from coda_agent.compiler.memory import MAX_SIZE, Strided
 from coda_agent.compiler.target import Target
 from coda_agent.errors import InputError
+
+if TYPE_CHECKING:
+    from coda_agent.compiler.layout.inference import Layouts
 
 # Triton's name for each dtype in a signature, and in source. Booleans are bytes in memory.
 TYPES = {
@@ -147,6 +150,7 @@ class Emitted:
     parameters: tuple[Parameter, ...]
     grid: int
     options: tuple[tuple[str, int], ...]
+    layouts: Layouts | None = field(default=None, compare=False)  # of a Hopper kernel's epilogue
 
 
 def is_hopper_or_later(target: Target) -> bool:

@@ -62,6 +62,7 @@ def explain(
     """Show a program's launch plan, layouts and source, before any tuning. It runs nothing, and needs no GPU."""
     from coda_agent.compiler import Target, lower
     from coda_agent.compiler.layout.report import describe_layouts
+    from coda_agent.compiler.source import Emitted
     from coda_agent.evaluator.feedback import describe_launch, describe_sizes
     from coda_agent.evaluator.machine import find_machine
     from coda_agent.evaluator.profile import estimate
@@ -75,10 +76,10 @@ def explain(
     executable = lower(program, arguments, Target.named(target) if target else machine.target, backend=backend)
     profile = estimate(executable, sizes, arguments, machine.roofline)
     launches = list(zip(profile.launches, executable.launches, strict=True))
-    layouts: dict[int | None, list[str]] = {
-        index: describe_layouts(program.blocks[index], plan, arguments)
-        for index, plan in executable.plans.items()
-        if plan.backend == "hopper"
+    layouts = {
+        lowered.block: describe_layouts(lowered.work.layouts)
+        for lowered in executable.launches
+        if isinstance(lowered.work, Emitted) and lowered.work.layouts
     }
     if as_json:
         described = [

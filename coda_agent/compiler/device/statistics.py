@@ -128,6 +128,18 @@ def var_result(fields):
 
 
 @triton.jit
+def regroup(fields, SIZES: tl.constexpr, ORDER: tl.constexpr, SHAPE: tl.constexpr):
+    """Cut a tile's indices into digits of these sizes, and put those in another order. No element changes threads."""
+    regrouped = ()
+    for index in tl.static_range(len(fields)):
+        if len(fields[index].shape) == 0:
+            regrouped += (fields[index],)
+        else:
+            regrouped += (tl.reshape(tl.permute(tl.reshape(fields[index], SIZES), ORDER), SHAPE),)
+    return regrouped
+
+
+@triton.jit
 def store_fields(pointers, fields, field_stride, mask):
     for index in tl.static_range(len(fields)):
         tl.store(pointers + index * field_stride, fields[index], mask)

@@ -43,9 +43,8 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
         ]
     )
     grid = min(writer.tile_count, target.multiprocessors)
-    emitted = Emitted(
-        source, tuple(parameters.by_key.values()), grid, (("num_warps", 4), ("maxnreg", REGISTERS_AT_LAUNCH))
-    )
+    options = ("num_warps", 4), ("maxnreg", REGISTERS_AT_LAUNCH)
+    emitted = Emitted(source, tuple(parameters.by_key.values()), grid, options, writer.epilogue.inferred)
     return emitted, writer.epilogue.partials
 
 

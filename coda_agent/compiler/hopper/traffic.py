@@ -17,6 +17,9 @@ class TmaEpilogue(HopperEpilogue):
         # At the end of each chunk. With no barrier amid the arithmetic, a value waits only as packed 16-bit pairs.
         self.sends = Code()
 
+    def boxes(self) -> dict[Node | Store, int]:
+        return {**{node: item.lanes for node, item in self.geometry.ring_inputs.items()}, **self.geometry.store_boxes}
+
     def fetch(self, node: Node, frame: Frame, load: Callable[[str], str]) -> str:
         if item := self.geometry.ring_inputs.get(node):
             index = self.geometry.input_box(item, "chunk", "SHARE")
@@ -40,7 +43,6 @@ class TmaEpilogue(HopperEpilogue):
             return
         target = self.memory.find_writable(store.target).in_batches(self.block.batch)
         descriptor = self.parameters.descriptor("out", target, (self.plan.rows, self.geometry.store_boxes[store]))
-        narrowed = f"arithmetic.narrow({value.name}, {TYPES[target.dtype][1]})"
-        tile = self.name(self.body, "narrowed", narrowed, store.value.line)
+        tile = self.narrowed(store, value).name
         place = f"batch, row, strip * {self.count(value.frame)}"
         self.sends.add(f"sent = hopper.send({descriptor}, {place}, {tile}, staging, sent, CONSUMER)", store.value.line)

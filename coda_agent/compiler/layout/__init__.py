@@ -1,1 +1,1 @@
-"""Which thread holds which element in a Hopper epilogue, and what it costs to move them. It emits no code."""
+"""Which thread holds which element in a Hopper epilogue, how tiles lie in shared memory, and what moving them costs."""

@@ -1,153 +1,199 @@
-"""Propagates the accumulator's layout through a block's epilogue, by the rules that the Hopper emitter follows."""
+"""Infers the layout of every value in a block's epilogue, from the anchor that its accumulators are in.
+
+Layouts spread forward from the accumulators. A value that no accumulator feeds is free to suit its first consumer, so
+there they spread backward. Where two layouts meet, the cheaper conversion is made.
+"""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from coda_agent.compiler.hopper.geometry import Geometry
-from coda_agent.compiler.layout.registers import Cost, Layout, accumulator, conversion_cost, reduction_cost, whole_heads
-from coda_agent.compiler.layout.shared import SharedLayout, arrangements
+from coda_agent.compiler.layout.copies import Addressing, Copy, through_pointers, through_shared
+from coda_agent.compiler.layout.costs import Route, cheapest_route
+from coda_agent.compiler.layout.folds import Fold, plan_fold, suits_triton
+from coda_agent.compiler.layout.registers import COLUMN, ROW, SAME, Anchor, Layout
+from coda_agent.compiler.memory import Memory
+from coda_agent.compiler.partials import FIELDS
 from coda_agent.primitives import ir
 from coda_agent.primitives.builder import GROUP, SPREAD
-from coda_agent.primitives.ir import Node, Reduction, Store, Tile
+from coda_agent.primitives.ir import Block, Node, Reduction, Store, Tile
+from coda_agent.primitives.lanes import place
 from coda_agent.primitives.pairs import JOIN, SPLIT
 
 
 @dataclass(frozen=True)
-class Move:
-    """A conversion or a reduction that takes elements from one thread to another."""
+class Conversion:
+    """One that the program forces."""
 
     line: int
     reason: str
-    source: Layout
-    target: Layout
-    cost: Cost
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """A copy between registers and a box that TMA fills or drains."""
-
-    line: int
-    kind: str  # "load" or "store"
-    layout: Layout
-    shared: SharedLayout
+    route: Route
 
 
 @dataclass(frozen=True)
 class Layouts:
-    """Of one chunk of columns, in one consumer."""
+    """Of one chunk of columns, in one warpgroup."""
 
+    rows: int
+    chunk: int
+    # The layout of each value that has one of its own, and of the result of each reduction of groups.
+    held: dict[Node | Reduction, Layout] = field(default_factory=dict)
+    # The layout in which each of those takes its operands. A spread takes its statistic in it.
+    taken: dict[Node | Reduction, Layout] = field(default_factory=dict)
     # Loads, and arithmetic on them alone, are made once in each layout that wants them.
-    values: dict[Node, list[Layout]] = field(default_factory=dict)
-    conversions: list[Move] = field(default_factory=list)
-    reductions: list[Move] = field(default_factory=list)
-    traffic: list[Traffic] = field(default_factory=list)
+    made: dict[Node, list[Layout]] = field(default_factory=dict)
+    conversions: list[Conversion] = field(default_factory=list)
+    loads: dict[tuple[Node, Layout], Copy] = field(default_factory=dict)
+    stores: dict[Store, Copy] = field(default_factory=dict)
+    folds: dict[Reduction, Fold] = field(default_factory=dict)
+    swizzles: dict[Node | Store, int] = field(default_factory=dict)
 
 
-def infer(geometry: Geometry) -> Layouts:
-    block, inference = geometry.block, _Inference(geometry)
-    for node in ir.walk(block.results):
-        if node in geometry.placement.anchored:
-            inference.found.values[node] = [inference.propagate(node)]
-    for store in block.stores:
-        inference.store(store)
+def infer(
+    block: Block, memory: Memory, rows: int, chunk: int, anchor: Anchor, boxes: Mapping[Node | Store, int]
+) -> Layouts:
+    """`boxes` has the loads and stores that TMA serves, with the columns of each one's box."""
+    inference = _Inference(block, Layouts(rows, chunk), anchor)
+    inference.propagate()
     for reduction in block.reductions:
         inference.reduce(reduction)
+    for store in block.stores:
+        inference.store(store, memory, boxes.get(store))
+    for node in inference.found.made:
+        if node.op is ir.LOAD and node.width and isinstance(node.type, Tile) and node.type.by_row:
+            inference.load(node, memory, boxes.get(node))
     return inference.found
 
 
 class _Inference:
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.anchored, self.found = geometry, geometry.placement.anchored, Layouts()
-        self._converted: set[tuple[Node, Layout, Layout]] = set()
+    def __init__(self, block: Block, found: Layouts, anchor: Anchor) -> None:
+        self.block, self.found, self.placement, self._anchor = block, found, place(block), anchor
+        self.anchored, self.held = self.placement.anchored, found.held
+        self._converted: set[tuple[Node, Layout]] = set()
 
     def anchor(self, node: Node) -> Layout:
-        """The accumulator's layout, at this value's width."""
-        plan = self.geometry.plan
-        return accumulator(plan.rows, self.geometry.placement.of(node).count(plan.chunk))
+        """At this value's width."""
+        return self._anchor(self.found.rows, self.placement.of(node).count(self.found.chunk))
 
-    def own(self, node: Node) -> Layout:
-        return self.found.values[node][0] if node in self.anchored else self.demand(node, self.anchor(node), node)
+    def propagate(self) -> None:
+        bound: set[Node] = set()
+        for node in ir.walk(self.block.results):
+            if node.op is ir.ACCUMULATOR or not bound.isdisjoint(node.operands):
+                bound.add(node)
+                self.assign(node, None)
+        for node in self.block.results:
+            self.settle(node, self.anchor(node))
+            if node not in self.anchored:
+                self.held[node] = self.anchor(node)
+                self.demand(node, self.anchor(node), node)
 
-    def demand(self, node: Node, layout: Layout, user: Node, reason: str = "") -> Layout:
-        """Have a value in a layout: by converting it if it has one of its own, else by making it there."""
-        if node in self.anchored:
-            return self.convert(node, self.own(node), layout, user.line, reason or f"an operand of {user.op.name}")
-        for inner in ir.walk([node]):
-            if isinstance(inner.type, Tile):
-                self.adopt(inner, inner.type, layout)
-        return layout
+    def settle(self, root: Node, wish: Layout) -> None:
+        """Give layouts to a value that no accumulator feeds, and to its operands, so that it comes out as wished."""
+        nodes = list(ir.walk([root], lambda node: node in self.held or node not in self.anchored))
+        wishes: dict[Node, Layout | None] = {root: wish}
+        for node in reversed(nodes):
+            for operand in node.operands[node.op is SPREAD :]:
+                wishes.setdefault(operand, _backward(node, wishes.get(node)))
+        for node in nodes:
+            self.assign(node, _backward(node, wishes.get(node)))
 
-    def adopt(self, node: Node, type: Tile, layout: Layout) -> None:
-        layout = layout if type.by_row else layout.folded_rows()
-        layout = layout if type.width else layout.folded(layout.columns)
-        made = self.found.values.setdefault(node, [])
-        if layout not in made:
-            made.append(layout)
-            if item := self.geometry.ring_inputs.get(node):
-                self.copy(node.line, "load", layout, item.tensor.dtype.itemsize)
-
-    def convert(self, node: Node, source: Layout, target: Layout, line: int, reason: str) -> Layout:
-        if source != target and (node, source, target) not in self._converted:
-            self._converted.add((node, source, target))
-            self.found.conversions.append(Move(line, reason, source, target, conversion_cost(source, target)))
-        return target
-
-    def propagate(self, node: Node) -> Layout:
+    def assign(self, node: Node, wish: Layout | None) -> None:
+        """`wish` is for its operands, and counts only if none of them has a layout."""
         if node.op is ir.ACCUMULATOR:
-            return self.anchor(node)
+            self.held[node] = self.anchor(node)
+            return
+        operands = node.operands[node.op is SPREAD :]
+        layouts = [self.held[operand] for operand in operands if operand in self.anchored and operand in self.held]
+        first = next((operand for operand in operands if operand in self.anchored), operands[0])
+        layout = min(
+            layouts or [wish or self.anchor(first)],
+            key=lambda target: sum(cheapest_route(source, target).cycles for source in layouts),
+        )
+        reason = f"an operand of {node.op.name}"
         if node.op is SPLIT:
-            return self.split(node)
-        if node.op is GROUP:
-            return self.fold_groups(node.operands[0], node.attribute[1], node, f"group_{node.attribute[0].name}")
+            layout, reason = _halves_together(layout, node.attribute[0]), "halves that lie in different threads"
+        elif node.op is GROUP:
+            layout, reason = self.foldable(first, layout, node.attribute[1]), f"group_{node.attribute[0].name}"
+        for operand in operands:
+            self.demand(operand, layout, node, reason)
+        self.held[node], self.found.taken[node] = _forward(node, layout), layout
         if node.op is SPREAD:
-            statistic, wide = (self.own(operand) for operand in node.operands)
-            wanted = wide.folded(wide.columns // statistic.columns)
-            self.convert(node.operands[0], statistic, wanted, node.line, "a statistic to spread")
-            return wide
-        # The first operand that has a layout of its own decides.
-        layout = self.own(next((operand for operand in node.operands if operand in self.anchored), node.operands[0]))
-        for operand in node.operands:
-            self.demand(operand, layout, node)
-        if node.op is JOIN:
-            return self.convert(node, layout.joined(node.attribute), self.anchor(node), node.line, "a join's result")
-        return layout
+            statistic = node.operands[0]
+            self.found.taken[node] = layout.folded(layout.columns // self.anchor(statistic).columns)
+            self.demand(statistic, self.found.taken[node], node, "a statistic to spread")
 
-    def split(self, node: Node) -> Layout:
-        operand, (half, _) = node.operands[0], node.attribute
-        layout = self.demand(operand, self.anchor(operand), node)
-        if (0, half) not in layout.registers:
-            heads = whole_heads(layout.rows, layout.columns, 2 * half)
-            layout = self.convert(operand, layout, heads, node.line, "halves that lie in different threads")
-        if half == 1:
-            return layout.split(half)
-        return self.convert(node, layout.split(half), self.anchor(node), node.line, "a split's result")
+    def foldable(self, node: Node, layout: Layout, span: int) -> Layout:
+        return layout if suits_triton(layout, span) else self.anchor(node)
 
-    def fold_groups(self, operand: Node, span: int, user: Node, name: str) -> Layout:
-        layout = self.demand(operand, self.anchor(operand), user, f"the operand of {name}")
-        return self.fold(layout, layout.folded(span), user.line, name)
-
-    def fold(self, source: Layout, result: Layout, line: int, name: str) -> Layout:
-        if (cost := reduction_cost(source, result)) is not Cost.NONE:
-            self.found.reductions.append(Move(line, name, source, result, cost))
-        return result
+    def demand(self, node: Node, layout: Layout, user: Node, reason: str = "") -> None:
+        """Have a value in a layout: by converting it if it has one of its own, else by making it there."""
+        if node not in self.anchored:
+            for inner in ir.walk([node]):
+                if isinstance(inner.type, Tile):
+                    shaped = layout if inner.type.by_row else layout.folded_rows()
+                    shaped = shaped if inner.width else shaped.folded(shaped.columns)
+                    if shaped not in self.found.made.setdefault(inner, []):
+                        self.found.made[inner].append(shaped)
+            return
+        self.settle(node, layout)
+        if self.held[node] != layout and (node, layout) not in self._converted:
+            self._converted.add((node, layout))
+            self.found.conversions.append(Conversion(user.line, reason, cheapest_route(self.held[node], layout)))
 
     def reduce(self, reduction: Reduction) -> None:
-        value, name = reduction.value, f"{reduction.axis}_{reduction.statistic.name}"
-        layout = self.own(value)
+        value, statistic = reduction.value, reduction.statistic.name
         if reduction.axis == "group":
-            self.fold_groups(value, math.gcd(reduction.span, layout.columns), value, name)
+            span = math.gcd(reduction.span, self.held[value].columns)
+            layout = self.foldable(value, self.held[value], span)
+            self.demand(value, layout, value, f"group_{statistic}")
+            self.held[reduction], self.found.taken[reduction] = layout.folded(span), layout
         else:
-            result = layout.folded(layout.columns) if reduction.axis == "row" else layout.folded_rows()
-            self.fold(layout, result, value.line, name)
+            axis = COLUMN if reduction.axis == "row" else ROW
+            self.found.folds[reduction] = plan_fold(self.held[value], axis, FIELDS[statistic][0])
 
-    def store(self, store: Store) -> None:
-        layout = self.own(store.value)
-        if box := self.geometry.store_boxes.get(store):
-            while layout.columns > box:
-                layout = layout.split(layout.columns // 2)
-            self.copy(store.value.line, "store", layout, store.target.dtype.itemsize)
+    def store(self, store: Store, memory: Memory, box: int | None) -> None:
+        layout = self.held[store.value]
+        if box:
+            (copy,) = self.boxed(store, [layout], box, store.target.dtype.itemsize)
+        else:
+            copy = through_pointers(layout, Addressing.of(memory.find_writable(store.target)), storing=True)
+        self.found.stores[store] = copy
 
-    def copy(self, line: int, kind: str, layout: Layout, itemsize: int) -> None:
-        widest = arrangements(layout.rows, layout.columns, itemsize)[0]
-        self.found.traffic.append(Traffic(line, kind, layout, widest))
+    def load(self, node: Node, memory: Memory, box: int | None) -> None:
+        tensor, layouts = memory.find(node.attribute), self.found.made[node]
+        boxed = [layout for layout in layouts if layout.columns == box]
+        copies = dict(zip(boxed, self.boxed(node, boxed, box, tensor.dtype.itemsize), strict=True)) if box else {}
+        for layout in layouts:
+            self.found.loads[node, layout] = copies.get(layout) or through_pointers(
+                layout, Addressing.of(tensor), False
+            )
+
+    def boxed(self, subject: Node | Store, layouts: list[Layout], box: int, itemsize: int) -> list[Copy]:
+        anchor = self._anchor(self.found.rows, layouts[0].columns if layouts else box)
+        shared, copies = through_shared(layouts, anchor, box, itemsize)
+        self.found.swizzles[subject] = shared.swizzle
+        return copies
+
+
+def _forward(node: Node, layout: Layout) -> Layout:
+    """A value's layout, from that of its operands."""
+    if node.op is SPLIT:
+        return layout.split(node.attribute[0])
+    if node.op is JOIN:
+        return layout.joined(node.attribute)
+    return layout.folded(node.attribute[1]) if node.op is GROUP else layout
+
+
+def _backward(node: Node, layout: Layout | None) -> Layout | None:
+    """The operands' layout that gives a value this one, where there is just one."""
+    if layout is None or node.op is GROUP:
+        return None
+    if node.op is JOIN:
+        return layout.split(node.attribute) if (0, node.attribute) in layout.registers else None
+    return layout.joined(node.attribute[0]) if node.op is SPLIT else layout
+
+
+def _halves_together(layout: Layout, half: int) -> Layout:
+    """The nearest layout in which one thread has both halves. A later column is given up, where there is one."""
+    later = [bit for bit in sorted(layout.registers) if bit[COLUMN] > half]
+    return layout.traded((0, half), later[0] if later else max(layout.registers, default=SAME))

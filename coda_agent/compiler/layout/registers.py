@@ -1,17 +1,12 @@
 """Thread-value layouts, as linear maps over GF(2) from the bits of (register, lane, warp) to a row and a column."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from enum import Enum
 
 Basis = tuple[int, int]  # what one bit adds to the row and the column
 SAME: Basis = (0, 0)  # threads that differ in such a bit hold copies
-
-
-class Cost(Enum):
-    NONE = "none"  # each element stays in its thread
-    SHUFFLES = "warp shuffles"
-    SHARED = "shared memory"
+ROW, COLUMN = 0, 1
+LANE_BITS = 5
 
 
 @dataclass(frozen=True)
@@ -24,30 +19,53 @@ class Layout:
     lanes: tuple[Basis, ...]
     warps: tuple[Basis, ...]
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def elements(self) -> int:
+        """In each thread."""
+        return 1 << len(self.registers)
+
+    def run(self, axis: int) -> int:
+        """How many neighbours along an axis each thread holds."""
+        length = 1
+        while along(axis, length) in self.registers:
+            length *= 2
+        return length
+
+    def without(self, bits: Collection[Basis]) -> "Layout":
+        """The tile that is left when these bits are taken out of its indices. Threads that had one hold copies."""
+
+        def move(basis: Basis) -> Basis:
+            row, column = (size >> sum(0 < bit[axis] < size for bit in bits) for axis, size in enumerate(basis))
+            return SAME if basis in bits else (row, column)
+
+        return self._mapped(*move(self.shape), move)
+
     def folded(self, span: int) -> "Layout":
         """One value for each run of `span` columns, in every thread that held any of the run."""
-        return self._mapped(self.rows, self.columns // span, lambda row, column: (row, column // span))
+        return self.without(bits_of(COLUMN, span))
 
     def folded_rows(self) -> "Layout":
-        return self._mapped(1, self.columns, lambda _, column: (0, column))
+        return self.without(bits_of(ROW, self.rows))
 
     def split(self, half: int) -> "Layout":
         """Of either half of every run of 2 * `half` columns. Both halves must be in the same thread."""
         assert (0, half) in self.registers
-        return self._mapped(
-            self.rows, self.columns // 2, lambda row, column: (row, column // 2 if column > half else column)
-        )
+        return self.without([(0, half)])
 
     def joined(self, half: int) -> "Layout":
         """The inverse of `split`."""
-        wide = self._mapped(
-            self.rows, self.columns * 2, lambda row, column: (row, column if column < half else 2 * column)
-        )
-        return Layout(wide.rows, wide.columns, wide.registers | {(0, half)}, wide.lanes, wide.warps)
+        return self._mapped(self.rows, self.columns * 2, lambda basis: (basis[ROW], basis[1] << (basis[1] >= half)))
 
-    def _mapped(self, rows: int, columns: int, move: Callable[[int, int], Basis]) -> "Layout":
-        lanes, warps = ([move(*basis) for basis in bases] for bases in (self.lanes, self.warps))
-        return over_threads(rows, columns, lanes, warps)
+    def traded(self, taken: Basis, given: Basis) -> "Layout":
+        """Registers take a bit from the threads, which get one of the registers' bits for it, or SAME."""
+        return self._mapped(self.rows, self.columns, lambda basis: given if basis == taken else basis)
+
+    def _mapped(self, rows: int, columns: int, move: Callable[[Basis], Basis]) -> "Layout":
+        return over_threads(rows, columns, map(move, self.lanes), map(move, self.warps))
 
     def __str__(self) -> str:
         def names(bases: Iterable[Basis]) -> str:
@@ -57,10 +75,21 @@ class Layout:
         return f"{self.rows}x{self.columns}: {threads}, registers {names(sorted(self.registers))}"
 
 
+Anchor = Callable[[int, int], Layout]  # the layout that a product leaves, for any rows and columns
+
+
+def along(axis: int, size: int) -> Basis:
+    return (0, size) if axis == COLUMN else (size, 0)
+
+
+def bits_of(axis: int, size: int) -> list[Basis]:
+    """The bits of an index below `size`, from the lowest."""
+    return [along(axis, 1 << bit) for bit in range(size.bit_length() - 1)]
+
+
 def over_threads(rows: int, columns: int, lanes: Iterable[Basis], warps: Iterable[Basis]) -> Layout:
     """Threads beyond the tile's edge hold copies, and registers take every bit that the threads leave."""
-    bits = {(1 << bit, 0) for bit in range(rows.bit_length() - 1)}
-    bits |= {(0, 1 << bit) for bit in range(columns.bit_length() - 1)}
+    bits = {*bits_of(ROW, rows), *bits_of(COLUMN, columns)}
     lanes, warps = (tuple(basis if basis in bits else SAME for basis in bases) for bases in (lanes, warps))
     return Layout(rows, columns, frozenset(bits - {*lanes, *warps}), lanes, warps)
 
@@ -70,21 +99,8 @@ def accumulator(rows: int, columns: int) -> Layout:
     return over_threads(rows, columns, [(0, 2), (0, 4), (1, 0), (2, 0), (4, 0)], [(16, 0), (32, 0)])
 
 
-def whole_heads(rows: int, columns: int, head: int) -> Layout:
-    """Each head in one thread, and each row in the warp that has it in the accumulator."""
-    return over_threads(rows, columns, [(0, head), (1, 0), (2, 0), (4, 0), (8, 0)], [(16, 0), (32, 0)])
-
-
-def conversion_cost(source: Layout, target: Layout) -> Cost:
-    if source == target:
-        return Cost.NONE
-    # Triton shuffles only where at most one bit is traded between lanes and registers.
-    traded = max(len(source.registers & {*target.lanes}), len(target.registers & {*source.lanes}))
-    return Cost.SHUFFLES if source.warps == target.warps and traded < 2 else Cost.SHARED
-
-
-def reduction_cost(source: Layout, result: Layout) -> Cost:
-    """A reduction crosses the threads that held different elements, and that end with copies of one result."""
-    if result.warps.count(SAME) > source.warps.count(SAME):
-        return Cost.SHARED
-    return Cost.SHUFFLES if result.lanes.count(SAME) > source.lanes.count(SAME) else Cost.NONE
+def row_major(rows: int, columns: int, vector: int, warps: int = 4) -> Layout:
+    """Each thread has `vector` adjacent columns. Lanes go along a row and then down, and warps further down."""
+    across = bits_of(COLUMN, max(columns // vector, 1))[:LANE_BITS]
+    threads = [(0, column * vector) for _, column in across] + bits_of(ROW, warps << LANE_BITS - len(across))
+    return over_threads(rows, columns, threads[:LANE_BITS], threads[LANE_BITS:])

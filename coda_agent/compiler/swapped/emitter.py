@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from coda_agent.compiler.hopper.epilogue import HopperEpilogue
 from coda_agent.compiler.layout.packing import BLOCK
+from coda_agent.compiler.layout.registers import Layout, row_major
 from coda_agent.compiler.memory import Memory, Packed, Strided
 from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
@@ -36,6 +37,11 @@ class _SlabPlan(Plan):
         return slab_rows(self)
 
 
+class _SlabEpilogue(HopperEpilogue):
+    def anchor(self, rows: int, columns: int) -> Layout:
+        return row_major(rows, columns, 4, self.plan.warps)
+
+
 def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emitted, dict[Reduction, Partials]]:
     writer = _Writer(block, _SlabPlan(**vars(plan)), memory)
     code, epilogue, parameters = writer.kernel(), writer.epilogue, writer.parameters
@@ -44,7 +50,7 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
     options = (("num_warps", plan.warps), ("launch_pdl", KNOBS["pdl"]))
     if KNOBS["maxnreg"]:
         options += (("maxnreg", KNOBS["maxnreg"]),)
-    return Emitted(source, tuple(parameters.by_key.values()), writer.grid, options), epilogue.partials
+    return Emitted(source, tuple(parameters.by_key.values()), writer.grid, options, epilogue.inferred), epilogue.partials
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class _Writer:
     def __init__(self, block: Block, plan: Plan, memory: Memory) -> None:
         self.block, self.plan, self.memory = block, plan, memory
         self.code, self.parameters = Code(), Parameters()
-        self.epilogue = HopperEpilogue(block, plan, memory, self.parameters)
+        self.epilogue = _SlabEpilogue(block, plan, memory, self.parameters)
         self.route = self.epilogue.route
         self.grid = block.batch * self.epilogue.row_tiles * self.epilogue.column_tiles * plan.split_k
         self.accumulators = range(len(block.accumulators))

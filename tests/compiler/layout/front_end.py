@@ -73,12 +73,16 @@ def trace(emitted):
     """A kernel's module, its conversions between unlike layouts, and its copies to and from shared memory."""
     conversions, traffic = set(), set()
 
-    def converts(value, layout, *_):
+    def converts(value, layout, assert_trivial):
+        if assert_trivial:  # which Triton then proves
+            return
         source, target = (from_gluon(each, value.type.shape) for each in (value.type.layout, layout))
         if source != target:
             conversions.add((source, target))
 
     def copies(kind, memory, layout):
+        if not isinstance(memory.layout, gl.NVMMASharedLayout):  # then TMA does not serve it
+            return
         registers = from_gluon(layout, memory.shape)
         shared = memory.dtype.primitive_bitwidth // 8, memory.layout.swizzle_byte_width
         traffic.add((kind, registers, SharedLayout(registers.rows, registers.columns, *shared)))

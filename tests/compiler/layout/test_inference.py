@@ -1,100 +1,143 @@
-"""The inference, against the kernels that the Hopper emitter writes."""
+"""The inference's constraints on random programs, and its predictions against the kernels that are written from it."""
+
+import functools
+from itertools import pairwise
 
 import pytest
 
-from coda_agent.compiler import Target
+from coda_agent.compiler import Target, swapped
 from coda_agent.compiler.hopper import emitter
-from coda_agent.compiler.hopper.geometry import Geometry, obstacle
+from coda_agent.compiler.layout.costs import Means
 from coda_agent.compiler.layout.inference import infer
-from coda_agent.compiler.layout.registers import Cost
+from coda_agent.compiler.layout.registers import SAME, accumulator, over_threads, row_major
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.primitives import parse, verify
-from coda_agent.primitives.builder import GROUP
-from coda_agent.primitives.ir import walk
+from coda_agent.primitives.builder import GROUP, SPREAD
+from coda_agent.primitives.ir import ACCUMULATOR
 from coda_agent.primitives.lanes import place
 from coda_agent.primitives.pairs import JOIN, SPLIT
 from tests.compiler.cases import CASES, epilogue, stored
 from tests.compiler.layout.front_end import conversions_through_shared_memory, trace
+from tests.compiler.layout.threads import covers, held
+from tests.compiler.programs import RandomProgram
 
 H100 = Target.named("sm_90")
 SIZES = {"M": 64, "N": 256, "K": 64}
 NESTED = {
     "pairs_of_pairs": stored("pairs(pairs(acc)[0])[1]"),
-    "groups_of_pairs": stored("pairs(acc)[0] - group_max(pairs(acc)[0], 8)"),
     "pairs_of_groups": stored("pairs(group_sum(acc, 8))[0]", "halves(group_sum(acc, 4), 4)[1]"),
     "one_load_in_two_layouts": stored(
         "pairs(acc)[0] * tile(x)", "halves(acc, 16)[0] * tile(x)", inputs="x: half[M, N // 2]"
     ),
+    "column_sum": epilogue("out = column_sum(acc), column_var(pairs(acc)[0])", "return out"),
 }
-ON_HOPPER = {name: case for name, case in (CASES | NESTED).items() if case.on_hopper and name != "no_product"}
 
 
-def geometries(case, rows=64, chunk=64):
-    """Of each block that Hopper can take, with one consumer and one chunk: the shortest kernel to trace."""
+def transposed(rows, columns):
+    """An awkward anchor, whose warps have different columns."""
+    return over_threads(rows, columns, [(2, 0), (4, 0), (0, 1), (0, 2), (0, 4)], [(0, 16), (0, 32)])
+
+
+ANCHORS = [(64, accumulator), (16, functools.partial(row_major, vector=4)), (8, transposed)]
+
+
+def first_block(case):
     arguments = case.arguments(SIZES)
-    for block in verify(parse(case.source), arguments).blocks:
-        if not obstacle(block, Memory(arguments), H100):
-            width = max(chunk, place(block).least_chunk)
-            yield Geometry(block, Plan("hopper", rows, width, 64, width, 2, ring_inputs=True), Memory(arguments))
+    return verify(parse(case.source), arguments).blocks[0], Memory(arguments)
 
 
-def rearranges(block):
-    in_groups = any(reduction.axis == "group" for reduction in block.reductions)
-    return in_groups or any(node.op in (SPLIT, JOIN, GROUP) for node in walk(block.results))
+def inferred(case):
+    block, memory = first_block(case)
+    return infer(block, memory, 64, 64, accumulator, dict.fromkeys(block.stores, 32))
 
 
-def emitted(geometry):
-    return emitter.emit(geometry.block, geometry.plan, geometry.memory, H100)[0]
+def routes(found):
+    yield from (conversion.route for conversion in found.conversions)
+    yield from (copy.route.reversed() for copy in found.loads.values())
+    yield from (copy.route for copy in found.stores.values())
+    yield from (route for fold in found.folds.values() for route in fold.rounds)
 
 
-def assert_predicted(geometry):
-    found = infer(geometry)
-    module, conversions, traffic = trace(emitted(geometry))
-    assert {(move.source, move.target) for move in found.conversions} == conversions
-    assert {(copy.kind, copy.layout, copy.shared) for copy in found.traffic} == traffic
-    assert any(move.cost is Cost.SHARED for move in found.conversions) == bool(
-        conversions_through_shared_memory(module)
-    )
+def source(node, column, widening):
+    """The column of its operands that a column of a value is computed from."""
+    if node.op is SPLIT:
+        half, side = node.attribute
+        return column // half * 2 * half + side * half + column % half
+    if node.op is JOIN:
+        return column // (2 * node.attribute) * node.attribute + column % node.attribute
+    return column // widening
 
 
-@pytest.mark.parametrize("name", ON_HOPPER)
-def test_the_emitter_converts_exactly_where_predicted(name):
-    (geometry, *_) = geometries(ON_HOPPER[name])
-    if rearranges(geometry.block):
-        assert_predicted(geometry)
-        return
-    # Tracing is slow, and these kernels can be read: their only conversions are ones that Triton proves trivial.
-    source = emitted(geometry).source
-    assert source.count("convert_layout") == source.count("assert_trivial=True")
-    assert not infer(geometry).conversions
+@pytest.mark.parametrize("seed", range(30))
+def test_layouts_cover_every_element_and_each_thread_has_what_it_computes_from(seed):
+    program, (rows, anchor) = RandomProgram(seed, aligned=True, largest=16), ANCHORS[seed % len(ANCHORS)]
+    for block in verify(parse(program.source), program.arguments).blocks:
+        placement = place(block)
+        chunk = max(16, placement.least_chunk)
+        found = infer(block, Memory(program.arguments), rows, chunk, anchor, {})
+        assert all(map(covers, {*found.held.values(), *(step for route in routes(found) for step in route.steps)}))
+        converted = {(each.route.steps[0], each.route.steps[-1]) for each in found.conversions}
+        for node, lanes in placement.anchored.items():
+            layout = found.held[node]
+            assert layout.shape == (rows, lanes.count(chunk))
+            if node.op is ACCUMULATOR:
+                assert layout == anchor(rows, chunk)
+                continue
+            taken = found.taken[node]
+            for operand in node.operands[: 1 if node.op is SPREAD else None]:
+                if operand in placement.anchored:
+                    assert found.held[operand] == taken or (found.held[operand], taken) in converted
+                elif operand.width and operand.type.by_row:
+                    assert taken in found.made[operand]
+            widening = layout.columns // taken.columns
+            for results, operands in zip(held(layout), held(taken), strict=True):
+                if node.op is GROUP:  # every thread that had part of a group gets its statistic
+                    assert results == {(row, column // node.attribute[1]) for row, column in operands}
+                else:
+                    assert {(row, source(node, column, widening)) for row, column in results} <= operands
 
 
-@pytest.mark.parametrize(("name", "rows", "chunk"), [("fp32_tile", 64, 64), ("narrow_and_wide_stores", 128, 16)])
-def test_predictions_hold_for_other_boxes_and_taller_tiles(name, rows, chunk):
-    assert_predicted(*geometries(CASES[name], rows, chunk))
-
-
-@pytest.mark.parametrize("name", ON_HOPPER)
-def test_a_maps_operands_are_in_its_layout_or_converted_to_it(name):
-    for geometry in geometries(ON_HOPPER[name]):
-        found = infer(geometry)
-        converted = {(move.source, move.target) for move in found.conversions}
-        for node, lanes in geometry.placement.anchored.items():
-            (layout,) = found.values[node]
-            assert (layout.rows, layout.columns) == (geometry.plan.rows, lanes.count(geometry.plan.chunk))
-            for operand in node.operands if node.op.elementwise else ():
-                if operand.width and operand.type.by_row:
-                    assert any(held == layout or (held, layout) in converted for held in found.values[operand])
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        *(
+            (name, "dense")
+            for name in (*NESTED, "adjacent_rope", "narrow_and_wide_stores", "rope_in_heads_of_4", "pairs_meet_halves")
+        ),
+        *((name, "dense") for name in ("groups_of_16", "cross_entropy", "slices_of_one_output", "fp32_tile")),
+        *((name, "swapped") for name in ("rope_in_heads_of_64", "pairs_of_groups", "column_sum")),
+    ],
+)
+def test_a_kernel_converts_and_copies_exactly_as_predicted(name, kernel):
+    block, memory = first_block((CASES | NESTED)[name])
+    if kernel == "dense":
+        emitted, _ = emitter.emit(block, Plan("hopper", 64, 64, 64, 64, 2, ring_inputs=True), memory, H100)
+    else:
+        emitted, _ = swapped.emit(block, Plan("hopper", 16, 64, 64, 64, 2, swapped=True), memory, H100)
+    found = emitted.layouts
+    module, conversions, traffic = trace(emitted)
+    assert conversions == {step for route in routes(found) for step in pairwise(route.steps)}
+    copies = {"load": found.loads.values(), "store": found.stores.values()}
+    assert traffic == {(kind, copy.layout, copy.shared) for kind in copies for copy in copies[kind] if copy.shared}
+    assert bool(conversions_through_shared_memory(module)) == any(r.means is Means.SHARED for r in routes(found))
 
 
 def test_a_conflict_names_its_line_and_cost():
     case = epilogue("x, _ = pairs(acc)", "_, y = halves(acc, 32)", "out = store(x + y)", "return out")
-    (move,) = infer(*geometries(case)).conversions
-    assert (move.line, move.cost) == (5, Cost.SHUFFLES)
+    (conversion,) = inferred(case).conversions
+    assert (conversion.line, conversion.route.means) == (5, Means.SHUFFLES)
+    assert conversion.route.cycles > 0
 
 
-def test_a_row_is_reduced_within_a_warp_and_a_column_across_warps():
-    case = epilogue("out = row_sum(acc), column_max(acc), store(group_sum(acc, 2))", "return out")
-    costs = {move.reason: move.cost for move in infer(*geometries(case)).reductions}
-    assert costs == {"row_sum": Cost.SHUFFLES, "column_max": Cost.SHARED}
+def test_a_load_takes_the_layout_that_spares_its_consumer_a_conversion():
+    lines = "g, u = pairs(tile(z))", "out = store(interleave(acc * u, acc * g))", "return out"
+    found = inferred(epilogue(*lines, inputs="z: half[M, 2 * N]"))
+    assert not found.conversions
+    assert [layout for _, layout in found.loads] == [accumulator(64, 64).joined(1)]
+
+
+def test_a_column_sum_halves_its_shuffles_in_each_round_and_leaves_no_lane_idle():
+    (fold,) = inferred(epilogue("out = column_sum(acc)", "return out")).folds.values()
+    assert [route.steps[0].elements for route in fold.rounds[1:4]] == [16, 8, 4]
+    assert SAME not in fold.result.lanes

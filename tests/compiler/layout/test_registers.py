@@ -4,31 +4,21 @@ import random
 import pytest
 from triton.experimental.gluon import language as gl
 
-from coda_agent.compiler.layout.registers import accumulator, whole_heads
+from coda_agent.compiler.layout.registers import accumulator, row_major
 from tests.compiler.layout.front_end import from_gluon
+from tests.compiler.layout.threads import covers, held
 
 WGMMA = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16])
 SHAPES = list(itertools.product((64, 128), (1, 2, 4, 8, 16, 64, 256)))
 
 
-def spanned(bases):
-    elements = [(0, 0)]
-    for down, across in bases:
-        elements += [(row ^ down, column ^ across) for row, column in elements]
-    return elements
-
-
-def held(layout):
-    """Each thread's elements."""
-    threads, registers = spanned([*layout.lanes, *layout.warps]), spanned(layout.registers)
-    return [{(row ^ down, column ^ across) for down, across in registers} for row, column in threads]
-
-
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_the_anchors_are_tritons(shape):
     assert accumulator(*shape) == from_gluon(WGMMA, shape)
-    for head in (4, 8):
-        assert whole_heads(*shape, head) == from_gluon(gl.BlockedLayout([1, head], [16, 2], [4, 1], [1, 0]), shape)
+    for vector, warps in ((4, 4), (8, 8)):
+        across = min(max(shape[1] // vector, 1), 32)
+        blocked = gl.BlockedLayout([1, vector], [32 // across, across], [warps, 1], [1, 0])
+        assert row_major(*shape, vector, warps) == from_gluon(blocked, shape)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -47,4 +37,4 @@ def test_each_operation_leaves_every_element_in_the_threads_that_had_its_sources
             layout, images = layout.joined(size), [[first, first + size] for first in firsts]
         after = held(layout)
         assert after == [{(row, image) for row, column in thread for image in images[column]} for thread in before]
-        assert set().union(*after) == set(itertools.product(range(layout.rows), range(layout.columns)))
+        assert covers(layout)

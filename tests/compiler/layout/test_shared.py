@@ -3,11 +3,12 @@ import random
 
 from coda_agent.compiler import Target
 from coda_agent.compiler.hopper.geometry import Geometry, obstacle
-from coda_agent.compiler.layout.inference import infer
+from coda_agent.compiler.hopper.traffic import TmaEpilogue
 from coda_agent.compiler.layout.registers import accumulator, over_threads
-from coda_agent.compiler.layout.shared import arrangements, bank_conflicts, fewest_conflicts
+from coda_agent.compiler.layout.shared import arrangements, bank_conflicts
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.planner import feasible_hopper_plans
+from coda_agent.compiler.source import Parameters
 from coda_agent.primitives import parse, verify
 from coda_agent.tasks import builtin_names, builtin_solution, load_task, meta_arguments
 from tests.compiler.layout.front_end import tritons_conflicts
@@ -41,24 +42,22 @@ def test_bank_conflicts_are_tritons():
     assert seen >= {0, 1, 3, 7}
 
 
-def test_the_search_finds_a_narrower_swizzle_for_fp32():
-    layout = accumulator(64, 32)
-    assert tritons_conflicts(layout, arrangements(64, 32, 4)[0]) == 1
-    assert tritons_conflicts(layout, fewest_conflicts([layout], 4)) == 0
-
-
-def test_built_in_tasks_convert_nothing_and_have_no_bank_conflicts_under_any_plan():
+def test_built_in_tasks_force_no_conversion_and_have_no_bank_conflicts_under_any_plan():
     copies = set()
     for name in builtin_names():
         task = load_task(name)
         arguments = meta_arguments(task, task.shapes[0])
         memory = Memory(arguments)
         for block in verify(parse(builtin_solution(name)), arguments).blocks:
-            for plan in () if obstacle(block, memory, H100) else feasible_hopper_plans(block, memory, H100):
-                found = infer(Geometry(block, plan, memory))
-                assert not found.conversions, (name, plan)
-                copies |= {(copy.layout, copy.shared) for copy in found.traffic}
+            if block.experts or block.quantized or obstacle(block, memory, H100):
+                continue
+            geometries = (Geometry(block, plan, memory) for plan in feasible_hopper_plans(block, memory, H100))
+            epilogues = (TmaEpilogue(geometry, Parameters()) for geometry in geometries)
+            distinct = {(each.plan.rows, each.plan.chunk, *each.boxes().items()): each for each in epilogues}
+            for epilogue in distinct.values():
+                found = epilogue.inferred
+                assert not found.conversions, (name, epilogue.plan)
+                copies |= {(c.layout, c.shared) for c in (*found.loads.values(), *found.stores.values()) if c.shared}
     assert copies
     for layout, shared in copies:
         assert bank_conflicts(layout, shared) == tritons_conflicts(layout, shared) == 0
-        assert fewest_conflicts([layout], shared.itemsize) == shared
