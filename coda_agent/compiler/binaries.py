@@ -1,6 +1,7 @@
 """Turns generated source into machine code, with or without the GPU that it is for."""
 
 import functools
+import hashlib
 import importlib.util
 import json
 import os
@@ -12,20 +13,21 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import JITFunction, mangle_type
 
-from coda_agent.compiler import cache
-from coda_agent.compiler.device import arithmetic, hopper, statistics, tiles
+from coda_agent.compiler import cache, device, ptx
 from coda_agent.compiler.source import Descriptor, Emitted
 from coda_agent.compiler.target import Target
 from coda_agent.errors import CompilerError, MachineError
@@ -33,6 +35,8 @@ from coda_agent.errors import CompilerError, MachineError
 # The interpreter patches Triton's language while it runs, so nothing may compile meanwhile.
 TRITON_LANGUAGE = threading.RLock()
 _FRONT_END = threading.RLock()
+_MAKE_PTX = CUDABackend.make_ptx
+_REWRITER = hashlib.sha256(Path(ptx.__file__).read_bytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ def compile_all(kernels: Sequence[Emitted], target: Target) -> list[Any]:
     """Compile side by side. Triton keeps the results on disk."""
     requests = [(kernel.source, _signature(kernel), kernel.options, target) for kernel in kernels]
     distinct = list(dict.fromkeys(requests))
-    with TRITON_LANGUAGE, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    rewriting = mock.patch.object(CUDABackend, "make_ptx", lambda *arguments: ptx.rewrite(_MAKE_PTX(*arguments)))
+    with TRITON_LANGUAGE, rewriting, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         _hash_device_functions()
         for source, *_ in distinct:
             import_kernel(source)
@@ -97,7 +102,8 @@ def _hash_device_functions() -> list[str]:
 
     Left to chance, that order differs from process to process, and they miss each other's entries on disk.
     """
-    members = [member for module in (arithmetic, tiles, statistics, hopper) for member in vars(module).values()]
+    modules = [importlib.import_module(f"{device.__name__}.{file.name}") for file in iter_modules(device.__path__)]
+    members = [member for module in modules for member in vars(module).values()]
     return [member.cache_key for member in members if isinstance(member, JITFunction)]
 
 
@@ -120,7 +126,8 @@ def _compile(source: str, signature: tuple[tuple[str, str, int], ...], options: 
     types = {name: type for name, type, _ in signature}
     hints = {(at,): [["tt.divisibility", divisor]] for at, (_, _, divisor) in enumerate(signature) if divisor > 1}
     tree = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, {}, hints)
-    tree.make_ir, tree.hash = _in_turn(tree.make_ir), _in_turn(tree.hash)
+    hash = _in_turn(tree.hash)
+    tree.make_ir, tree.hash = _in_turn(tree.make_ir), lambda: hash() + _REWRITER
     options = {"enable_fp_fusion": True, **dict(options)}  # the default, but Triton 3.9 warns unless it is stated
     try:
         return triton.compile(tree, GPUTarget(target.backend, target.arch, target.warp_size), options)
@@ -152,9 +159,9 @@ def resources(compiled: Any, target: Target) -> Resources | None:
     path = cache.entry("resources", compiled.hash, ".json")
     if not path.exists():
         with tempfile.TemporaryDirectory() as folder:
-            ptx = Path(folder) / "kernel.ptx"
-            ptx.write_text(compiled.asm["ptx"])
-            command = [get_ptxas(target.arch).path, "-v", f"-arch={sm_arch_from_capability(target.arch)}", ptx.name]
+            file = Path(folder) / "kernel.ptx"
+            file.write_text(compiled.asm["ptx"])
+            command = [get_ptxas(target.arch).path, "-v", f"-arch={sm_arch_from_capability(target.arch)}", file.name]
             log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         found = Resources(
             registers=max(map(int, re.findall(r"Used (\d+) registers", log))),

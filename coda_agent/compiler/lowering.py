@@ -24,13 +24,20 @@ BACKENDS = (None, "hopper", "portable")
 
 
 def candidate_plans(
-    program: Program, arguments: Sequence[Argument], target: Target, backend: str | None = None
+    program: Program,
+    arguments: Sequence[Argument],
+    target: Target,
+    backend: str | None = None,
+    fixed: Mapping[int, Plan] | None = None,
 ) -> list[list[Plan]]:
-    """For each block, the plans worth timing, likeliest first."""
+    """For each block, the plans worth timing, likeliest first; or its `fixed` one."""
     if backend not in BACKENDS:
         raise InputError(f"there is no back end {backend!r}: choose 'hopper' or 'portable'")
     memory, plans = Memory(arguments), []
-    for block in program.blocks:
+    for index, block in enumerate(program.blocks):
+        if fixed and index in fixed:
+            plans.append([fixed[index]])
+            continue
         reason = _obstacle(block, memory, target)
         if reason and backend == "hopper" and block.accumulators:
             raise InputError(f"the Hopper back end cannot take the block at line {block.line}: {reason}")
@@ -103,7 +110,7 @@ def lower_with(
 
     def compute(views: Sequence[View]) -> None:
         for jobs in vectors.rounds(views, done):
-            kernel = vectors.emit(jobs, memory, partials)
+            kernel = vectors.emit(jobs, memory, partials, target)
             line = vectors.value_of(jobs[0]).line
             add(Launch(line, "vector", "portable", kernel, traffic.of(kernel), torch.float32))
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 Backend = Literal["hopper", "portable"]
 Consumers = Literal["single", "cooperative", "pingpong"]
+WGMMA_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,14 @@ class Plan:
     registers: tuple[int, int] = (232, 40)  # for each thread of a consumer, and of the producer
     split_k: int = 1  # this many workers share each tile's K
     swapped: bool = False  # the right operand is wgmma's A, and the block's rows are its narrow side
+    input_slots: int = 0  # each consumer fetches tile inputs by TMA itself, this many chunks ahead
+    staging: int = 2  # each consumer's buffers for TMA stores
+    multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
+    rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
+    trial: str = ""
 
     @property
-    def sharers(self) -> int:
+    def team(self) -> int:
         """How many consumers share one tile."""
         return 2 if self.consumers == "cooperative" else 1
 
@@ -37,7 +43,12 @@ class Plan:
     @property
     def rows(self) -> int:
         """The rows that one run of the epilogue covers."""
-        return self.tile_m // self.sharers
+        return WGMMA_ROWS if self.backend == "hopper" and not self.swapped else self.tile_m // self.team
+
+    @property
+    def sharers(self) -> int:
+        """How many runs of the epilogue share one tile."""
+        return self.tile_m // self.rows
 
     def __str__(self) -> str:
         if not self.tile_k:
@@ -46,4 +57,6 @@ class Plan:
         if self.backend == "portable":
             return f"{tile}, {self.warps} warps"
         inputs = ", inputs by ring" * self.ring_inputs + ", prefetch" * self.prefetch
-        return f"{tile}, {self.consumers}, chunks of {self.chunk}{inputs}"
+        inputs += f", inputs by TMA {self.input_slots} ahead" * bool(self.input_slots)
+        sharing = ", multicast" * self.multicast + f", K split in {self.split_k}" * (self.split_k > 1)
+        return f"{tile}, {self.consumers}, chunks of {self.chunk}{inputs}{sharing}"

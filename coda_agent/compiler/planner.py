@@ -9,30 +9,38 @@ from operator import itemgetter
 from coda_agent.compiler.hopper.geometry import MAX_ACCUMULATOR_COLUMNS, STEP, Geometry
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Consumers, Plan
+from coda_agent.compiler.products import loops_of
 from coda_agent.compiler.schedule.blocks import BlockSchedule, schedule_block
+from coda_agent.compiler.schedule.costs import tile_costs
+from coda_agent.compiler.schedule.tile_loop import UNROLLED_CODE_BYTES, code_bytes
 from coda_agent.compiler.source import ceil_div
 from coda_agent.compiler.target import Target
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block
-from coda_agent.primitives.lanes import padded, place
+from coda_agent.primitives.lanes import is_power_of_two, padded, place
 
 SHORTLIST = 3
-MAX_STAGES = 8
-CHUNK_ELEMENTS = (4096, 2048)  # for a consumer: 32 registers a thread for each value, or 16 where that would spill
+MODEL_ERROR = 0.05
+MAX_STAGES, LEAST_STAGES = 8, 4
+CHUNKS = (64, 32)  # 32 registers a thread for each value, or 16 where that would spill
 RESERVED_SHARED_BYTES = 3 * 1024  # barriers, and Triton's scratch for a column's reduction
+LEAST_SPLIT_STEPS = 16  # for each share of K, or handing the sums over costs more than it saves
 # Consumers, the tile's rows, and the columns of all its accumulators together.
 ARRANGEMENTS: list[tuple[Consumers, int, int]] = [
     ("cooperative", 128, 256),
     ("pingpong", 128, 192),
+    ("pingpong", 128, 160),
     ("pingpong", 128, 128),
+    ("cooperative", 128, 192),
     ("cooperative", 128, 128),
-    ("pingpong", 64, 256),
     ("pingpong", 64, 128),
     ("cooperative", 128, 64),
+    ("single", 64, 192),
     ("single", 64, 128),
     ("single", 64, 64),
     ("single", 64, 32),
 ]
+Arrangement = tuple[Consumers, int, int, int]
 
 
 def size_class(block: Block) -> int:
@@ -44,64 +52,97 @@ def hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
     """The solver's choice, then the best ways to run the next few arrangements."""
     feasible = _hinted(block, list(feasible_hopper_plans(block, memory, target)))
     ranked = rank(block, feasible, memory, target, SHORTLIST)
-    # In case the model misjudges this epilogue, the tuner always sees the consumers arranged in a second way.
-    unlike = [plan for plan in feasible if plan.consumers != ranked[0].plan.consumers]
-    if unlike and len({schedule.plan.consumers for schedule in ranked}) == 1:
-        ranked[-1:] = rank(block, unlike, memory, target, 1)
+
+    def against_shortlist(schedule: BlockSchedule, height: int = 0) -> float:
+        times = [some.cycles(tiles_each(block, some.plan, target, height)) for some in (schedule, *ranked)]
+        return times[0] / min(times[1:])
+
+    # In case the model misjudges this epilogue, the tuner also sees the consumers arranged in a second way.
+    unlike = [plan for plan in feasible if plan.consumers not in {some.plan.consumers for some in ranked}]
+    ranked += [other for other in rank(block, unlike, memory, target, 1) if against_shortlist(other) < 1 + MODEL_ERROR]
+    # The fewest rows of the class may fill the GPU with other tiles than the most do.
+    fewest = size_class(block) // 2 + 1
+    others = rank(block, feasible, memory, target, 1, fewest)
+    ranked += [other for other in others if against_shortlist(other, fewest) < 1 - MODEL_ERROR]
     return [schedule.filled_plan() for schedule in ranked]
 
 
-def rank(block: Block, plans: list[Plan], memory: Memory, target: Target, count: int) -> list[BlockSchedule]:
+def rank(
+    block: Block, plans: list[Plan], memory: Memory, target: Target, count: int, height: int = 0
+) -> list[BlockSchedule]:
     """The fastest schedule of each of the `count` fastest arrangements. One whose bound rules it out is not solved."""
     schedules = [schedule_block(block, plan, memory) for plan in plans]
-    bounds = [schedule.least_cycles(tiles_each(block, schedule.plan, target)) for schedule in schedules]
-    best: dict[tuple[Consumers, int, int], tuple[float, BlockSchedule]] = {}
+    bounds = [schedule.least_cycles(tiles_each(block, schedule.plan, target, height)) for schedule in schedules]
+    best: dict[Arrangement, tuple[float, BlockSchedule]] = {}
     for bound, schedule in sorted(zip(bounds, schedules, strict=True), key=itemgetter(0)):
         plan, times = schedule.plan, sorted(cycles for cycles, _ in best.values())
         if len(times) >= count and bound >= times[count - 1]:
             break
         to_beat = best[arrangement(plan)][0] if arrangement(plan) in best else math.inf
-        if bound < to_beat and (cycles := schedule.cycles(tiles_each(block, plan, target))) < to_beat:
+        if bound < to_beat and (cycles := schedule.cycles(tiles_each(block, plan, target, height))) < to_beat:
             best[arrangement(plan)] = cycles, schedule
     return [schedule for _, schedule in sorted(best.values(), key=itemgetter(0))[:count]]
 
 
-def arrangement(plan: Plan) -> tuple[Consumers, int, int]:
-    return plan.consumers, plan.tile_m, plan.tile_n
+def arrangement(plan: Plan) -> Arrangement:
+    return plan.consumers, plan.tile_m, plan.tile_n, plan.split_k
 
 
-def tiles_each(block: Block, plan: Plan, target: Target) -> int:
-    """How many tiles the busiest multiprocessor makes."""
-    tiles = block.batch * ceil_div(size_class(block), plan.tile_m) * ceil_div(block.width, plan.tile_n)
-    return ceil_div(tiles, target.multiprocessors)
+def tiles_each(block: Block, plan: Plan, target: Target, height: int = 0) -> int:
+    """How many tiles, or shares of one, the busiest multiprocessor makes; by default for the block's size class."""
+    tiles = block.batch * ceil_div(height or size_class(block), plan.tile_m) * ceil_div(block.width, plan.tile_n)
+    # A cluster lies within one of the chip's eight parts, and some of those have no room for a last one.
+    resident = target.multiprocessors - (8 * (plan.split_k - 2) if plan.split_k > 2 else 0)
+    return ceil_div(tiles * plan.split_k, resident)
 
 
 def feasible_hopper_plans(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
     """Each tiling that the block fits, with each way to fetch its inputs and the deepest ring that fits."""
-    has_inputs = any(node.view and node.width for node in ir.walk(block.results))
-    for plan in dict.fromkeys(_tilings(block, target)):
-        geometry = Geometry(block, replace(plan, ring_inputs=True), memory)
-        stages = (target.shared_bytes - RESERVED_SHARED_BYTES - geometry.staging_bytes) // geometry.stage_bytes
-        plan = replace(plan, stages=min(stages, MAX_STAGES), prefetch=True)
-        # A ping-pong consumer that held a slot for its epilogue would stall the other one's product.
-        if geometry.ring_inputs and plan.consumers != "pingpong":
-            yield replace(plan, ring_inputs=True)
-        yield plan
-        if has_inputs:
-            yield replace(plan, prefetch=False)
+    loads = [node for node in ir.walk(block.results) if node.view and node.width]
+    for tiling in dict.fromkeys(_tilings(block, memory, target)):
+        for plan in _ways_to_fetch(block, tiling, memory):
+            geometry = Geometry(block, plan, memory)
+            stages = (target.shared_bytes - RESERVED_SHARED_BYTES - geometry.epilogue_bytes) // geometry.stage_bytes
+            if not geometry.widths_fit or (plan.input_slots and stages < LEAST_STAGES):
+                continue
+            rolled = geometry.passes > 1 and code_bytes(tile_costs(block, plan, memory), plan) > UNROLLED_CODE_BYTES
+            plan = replace(plan, stages=min(stages, MAX_STAGES), rolled=rolled)
+            yield replace(plan, prefetch=True)
+            if any(node not in geometry.tma_inputs for node in loads):
+                yield plan
 
 
-def _tilings(block: Block, target: Target) -> Iterator[Plan]:
+def _ways_to_fetch(block: Block, plan: Plan, memory: Memory) -> Iterator[Plan]:
+    # A ping-pong consumer that held a slot for its epilogue would stall the other one's product.
+    may_ride = plan.consumers != "pingpong" and plan.split_k == 1
+    riding = replace(plan, ring_inputs=True)
+    if may_ride and is_power_of_two(plan.tile_n * len(block.accumulators)):
+        yield from [riding] if Geometry(block, riding, memory).tma_inputs else []
+    if Geometry(block, replace(plan, input_slots=1), memory).tma_inputs:
+        chunks = plan.tile_n // plan.chunk * plan.sharers // plan.team
+        yield from (replace(plan, input_slots=slots) for slots in (2, 1) if slots <= chunks)
+    yield plan
+
+
+def _tilings(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
     count, least = len(block.accumulators), max(place(block).least_chunk, 16)
-    for (consumers, tile_m, columns), elements in itertools.product(ARRANGEMENTS, CHUNK_ELEMENTS):
+    steps = min(ceil_div(loop.depth, STEP) for loop in loops_of(block, memory))
+    for (consumers, tile_m, columns), widest in itertools.product(ARRANGEMENTS, CHUNKS):
         tile_n = max(columns // padded(count), least)
-        rows = tile_m // 2 if consumers == "cooperative" else tile_m
-        chunk = max(least, math.gcd(tile_n, elements // rows))
-        accumulator_registers = rows * tile_n * count // 128
+        chunk = max(least, math.gcd(tile_n, widest))
         # The tiles in flight ask least of the L2 cache when they cover a square.
-        group = 2 ** max(0, round(math.log2(target.multiprocessors * tile_n * count / tile_m) / 2))
-        if tile_n * count <= MAX_ACCUMULATOR_COLUMNS and accumulator_registers <= 192 and tile_n % chunk == 0:
-            yield Plan("hopper", tile_m, tile_n, STEP, chunk, 2, group, consumers=consumers)
+        group = 2 ** max(1, round(math.log2(target.multiprocessors * tile_n * count / tile_m) / 2))
+        plan = Plan("hopper", tile_m, tile_n, STEP, chunk, 2, group, consumers=consumers)
+        accumulator_registers = tile_m // plan.team * tile_n * count // 128
+        if tile_n * count > MAX_ACCUMULATOR_COLUMNS or accumulator_registers > 192 or tile_n % chunk:
+            continue
+        if accumulator_registers > 128 and chunk > max(least, CHUNKS[-1]):
+            continue
+        if consumers != "pingpong" or tiles_each(block, plan, target) > 1 or block.hints.schedule:
+            yield plan
+        for split in (replace(plan, split_k=shares) for shares in (2, 4) if steps >= LEAST_SPLIT_STEPS * shares):
+            if consumers != "pingpong" and tiles_each(block, split, target, size_class(block) // 2 + 1) == 1:
+                yield split
 
 
 def _hinted(block: Block, plans: list[Plan]) -> list[Plan]:

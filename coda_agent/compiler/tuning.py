@@ -15,8 +15,12 @@ from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Argument, Program
 
 # Below this many operations and bytes a launch takes a few microseconds under any plan.
-LEAST_FLOPS, LEAST_BYTES = 2**31, 2**23
-ROUNDS, BURST_MS, LAUNCHES_PER_GRAPH = 5, 20.0, 4
+LEAST_FLOPS, LEAST_BYTES = 2**27, 2**21
+ROUNDS, LAUNCHES_PER_GRAPH = 4, 4
+# A long kernel runs into the power limit, and shows its true pace only in a long burst.
+BURST_GRAPHS, LONGEST_BURST_MS = 60, 30.0
+HOPELESS = 1.15  # a plan this much slower than the best, after one round, is timed no further
+PRIOR = 0.01  # the likeliest plan is kept unless another beats it by this much, since bursts differ by more
 
 
 def lower(
@@ -28,8 +32,7 @@ def lower(
     plans: Mapping[int, Plan] | None = None,
 ) -> Executable:
     """Compile a program for arguments of these dtypes, shapes, strides and alignments. `plans` fixes some blocks'."""
-    candidates = candidate_plans(program, arguments, target, backend)
-    candidates = [[plans[index]] if plans and index in plans else some for index, some in enumerate(candidates)]
+    candidates = candidate_plans(program, arguments, target, backend, plans)
     chosen = [some[0] for some in candidates]
     if tune and not target.interpreted:
         chosen = _tuned(program, arguments, target, candidates)
@@ -75,6 +78,7 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
             calls = [_block_calls(variant, scratch) for variant in _variants(program, scratch, target, trials)]
             for index in untimed:
                 times = _race([variant[index] for variant in calls[: len(candidates[index])]])
+                times[0] *= 1 - PRIOR
                 cache.write(entries[index], str(times.index(min(times))))
     for index, path in entries.items():
         if path.exists():
@@ -106,9 +110,12 @@ def _race(calls: Sequence[Callable[[], None]]) -> list[float]:
             for _ in range(LAUNCHES_PER_GRAPH):
                 call()
     samples: list[list[float]] = [[] for _ in calls]
+    running = list(range(len(calls)))
     for round in range(ROUNDS + 1):
-        for index in [*range(len(calls))][:: -1 if round % 2 else 1]:
-            replays = max(1, int(BURST_MS / samples[index][-1])) if round else 1
+        if round == 2:
+            running = [at for at in running if samples[at][1] <= HOPELESS * min(times[1] for times in samples)]
+        for index in running[:: -1 if round % 2 else 1]:
+            replays = min(BURST_GRAPHS, max(1, int(LONGEST_BURST_MS / samples[index][-1]))) if round else 1
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             for _ in range(replays):

@@ -52,7 +52,7 @@ def test_the_hopper_back_end_computes_the_meaning(name):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("arrangement", range(10))
+@pytest.mark.parametrize("arrangement", range(12))
 @pytest.mark.parametrize("name", ["tile_inputs", "two_accumulators", "sums_of_products", "batched", "adjacent_rope"])
 def test_every_arrangement_computes_the_meaning(name, arrangement):
     case = CASES[name]
@@ -60,3 +60,15 @@ def test_every_arrangement_computes_the_meaning(name, arrangement):
     (plans,) = every_hopper_plan(case.source, arguments)
     tilings = list({(plan.consumers, plan.tile_m, plan.tile_n): plan for plan in reversed(plans)}.values())
     assert_matches_meaning(case.source, arguments, plans={0: tilings[arrangement % len(tilings)]})
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("consumers", ["single", "cooperative"])
+@pytest.mark.parametrize("shares", [2, 4])
+@pytest.mark.parametrize("name", ["tile_inputs", "two_accumulators", "batched"])
+def test_a_split_product_computes_the_meaning(name, shares, consumers):
+    case = CASES[name]
+    arguments = case.arguments({"M": 131, "N": 136, "K": 4168}, device="cuda")
+    (plans,) = every_hopper_plan(case.source, arguments)
+    plan = next(plan for plan in plans if (plan.consumers, plan.split_k) == (consumers, shares))
+    assert_matches_meaning(case.source, arguments, plans={0: plan})

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from coda_agent.compiler.device import tiles
+from coda_agent.compiler.device import marks, tiles
 from coda_agent.compiler.device.versions import async_load, async_store, barrier, reinterpret
 
 STEP = gl.constexpr(64)  # of K: one 128-byte swizzled row
@@ -26,9 +26,8 @@ def accumulator_layout(width):
 
 
 @gluon.constexpr_function
-def boxes_in(shape, rows, columns, bits):
-    """How many [rows, columns] boxes a 16-bit allocation of this shape holds."""
-    return shape[0] * shape[1] * shape[2] * 16 // (rows * columns * bits)
+def boxes_in(shape, dtype, box_bits):
+    return shape[0] * shape[1] * shape[2] * dtype.primitive_bitwidth // box_bits
 
 
 @gluon.constexpr_function
@@ -38,7 +37,7 @@ def log2(number):
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr = STEP):
-    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], swizzled(COLUMNS, 16))
+    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], swizzled(COLUMNS, dtype.primitive_bitwidth))
 
 
 @gluon.jit
@@ -53,7 +52,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 def box(memory, index, dtype: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """One box of an allocation that is seen as a row of equal boxes."""
     BITS: gl.constexpr = dtype.primitive_bitwidth
-    COUNT: gl.constexpr = boxes_in(memory.shape, ROWS, COLUMNS, BITS)
+    COUNT: gl.constexpr = boxes_in(memory.shape, memory.dtype, ROWS * COLUMNS * BITS)
     return reinterpret(memory, dtype, [COUNT, ROWS, COLUMNS], swizzled(COLUMNS, BITS)).index(index)
 
 
@@ -62,8 +61,15 @@ def descriptor_box(memory, index, descriptor):
     ROWS: gl.constexpr = descriptor.block_type.shape[1]
     COLUMNS: gl.constexpr = descriptor.block_type.shape[2]
     BITS: gl.constexpr = descriptor.dtype.primitive_bitwidth
-    COUNT: gl.constexpr = boxes_in(memory.shape, ROWS, COLUMNS, BITS)
+    COUNT: gl.constexpr = boxes_in(memory.shape, memory.dtype, ROWS * COLUMNS * BITS)
     return reinterpret(memory, descriptor.dtype, [COUNT, 1, ROWS, COLUMNS], swizzled(COLUMNS, BITS, 3)).index(index)
+
+
+@gluon.jit
+def locate(tile, row_tiles, column_tiles, group):
+    """Groups of rows cross the columns in alternate directions, so that each starts on operands still in L2."""
+    batch, row, column = tiles.locate(tile, row_tiles, column_tiles, group)
+    return batch, row, gl.where(row // group % 2 == 0, column, column_tiles - 1 - column)
 
 
 @gluon.jit
@@ -82,58 +88,86 @@ def fetch(descriptor, batch, row, column, landed, memory, index):
 
 
 @gluon.jit
-def take(ring, turn):
+def take(full, turn):
     """A consumer's next slot, once its bytes have landed."""
-    full, _ = ring
     slot = turn % full.shape[0]
     mbarrier.wait(full.index(slot), turn // full.shape[0] & 1)
     return slot
 
 
 @gluon.jit
-def release(ring, turn):
+def release(ring, turn, PAIRED: gl.constexpr):
+    """Under multicast a load fills the slot in both thread blocks, so both producers must hear from each consumer."""
     _, empty = ring
+    if PAIRED:
+        marks.begin("arrive_everywhere", 2)
     mbarrier.arrive(empty.index(turn % empty.shape[0]))
+    if PAIRED:
+        marks.end()
 
 
 @gluon.jit
-def release_after_reading(ring, turn):
-    """One thread arrives for the whole warpgroup, so every thread's reads must come first."""
+def finish_reading():
+    """One thread acts for the whole warpgroup when TMA may overwrite a buffer, so every thread's reads come first."""
     hopper.fence_async_shared()
     barrier()
-    release(ring, turn)
 
 
 @gluon.jit
-def left_operand(memory, index, ROWS: gl.constexpr, K_MAJOR: gl.constexpr):
+def left_operand(memory, index, K_MAJOR: gl.constexpr):
     if K_MAJOR:
-        return box(memory, index, memory.dtype, ROWS, STEP)
+        return memory.index(index)
     else:
-        return box(memory, index, memory.dtype, STEP, ROWS).permute((1, 0))
+        return memory.index(index).permute((1, 0))
 
 
 @gluon.jit
-def right_operand(memory, slot, K_MAJOR: gl.constexpr):
+def right_operand(memory, index, K_MAJOR: gl.constexpr):
     if K_MAJOR:
-        return memory.index(slot).permute((1, 0))
+        return memory.index(index).permute((1, 0))
     else:
-        return box(memory, slot, memory.dtype, STEP, memory.shape[1])
+        return box(memory, index, memory.dtype, STEP, memory.shape[1])
 
 
 @gluon.jit
-def first_product(left, right):
+def multiply(left, rights, slot, COUNT: gl.constexpr, K_MAJOR: gl.constexpr, sums):
+    """One wgmma over the slot's COUNT pieces. With no `sums` it overwrites its registers, which saves zeroing them."""
     ROWS: gl.constexpr = left.shape[0]
-    COLUMNS: gl.constexpr = right.shape[1]
-    zeros = gl.zeros((ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
-    return hopper.warpgroup_mma(left, right, zeros, use_acc=False, is_async=True)
+    COLUMNS: gl.constexpr = rights.shape[1]
+    products = ()
+    if COUNT > 1:
+        marks.begin("one_wgmma", COUNT)
+    for index in gl.static_range(COUNT):
+        right = right_operand(rights, slot * COUNT + index, K_MAJOR)
+        if sums is None:
+            zeros = gl.zeros((ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+            products += (hopper.warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
+        else:
+            products += (hopper.warpgroup_mma(left, right, sums[index], is_async=True),)
+    if COUNT > 1:
+        marks.end()
+    return products
 
 
 @gluon.jit
-def release_previous(ring, turn, IN_FLIGHT: gl.constexpr):
-    """Free the last step's slot once its products are done. This step's IN_FLIGHT products keep running."""
+def await_previous(IN_FLIGHT: gl.constexpr):
+    """Returns once the last step's products are done. This step's IN_FLIGHT products keep running."""
     # The wait wants a tensor to depend on. An accumulator would make it wait for that one too.
     hopper.warpgroup_mma_wait(IN_FLIGHT, (gl.zeros((64,), gl.int32, gl.SliceLayout(1, accumulator_layout(8))),))
-    release(ring, turn - 1)
+
+
+@gluon.jit
+def await_all(products):
+    if len(products) == 1:
+        return (hopper.warpgroup_mma_wait(0, products),)
+    else:
+        return hopper.warpgroup_mma_wait(0, products)
+
+
+@gluon.jit
+def opaque(number):
+    """Nothing that depends on the result is hoisted out of a loop, where it would hold registers throughout."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -145,6 +179,14 @@ def chunks(x, WIDTH: gl.constexpr):
         for index in gl.static_range(len(parts)):
             finer += tiles.split(parts[index], parts[index].shape[1] // 2)
         parts = finer
+    return parts
+
+
+@gluon.jit
+def all_chunks(pieces, WIDTH: gl.constexpr):
+    parts = ()
+    for index in gl.static_range(len(pieces)):
+        parts += chunks(pieces[index], WIDTH)
     return parts
 
 
@@ -162,15 +204,16 @@ def spread(statistic, wide):
 
 
 @gluon.jit
-def send(descriptor, batch, row, column, value, staging, sent, CONSUMER: gl.constexpr):
-    """Store a tile by TMA, through this consumer's two staging buffers in turn. `sent` counts the boxes so far."""
+def send(descriptor, batch, row, column, value, staging, sent):
+    """Store a tile by TMA, through this consumer's staging buffers in turn. `sent` counts the boxes so far."""
     ROWS: gl.constexpr = descriptor.block_type.shape[1]
     COLUMNS: gl.constexpr = descriptor.block_type.shape[2]
+    BUFFERS: gl.constexpr = staging.shape[0]
     PER_BUFFER: gl.constexpr = staging.shape[2] * 16 // (COLUMNS * descriptor.dtype.primitive_bitwidth)
     parts = chunks(value, COLUMNS)
     for part in gl.static_range(len(parts)):
-        index = (2 * CONSUMER + (sent & 1)) * PER_BUFFER
-        tma.store_wait(1)
+        index = (sent & BUFFERS - 1) * PER_BUFFER
+        tma.store_wait(BUFFERS - 1)
         barrier()
         box(staging, index, descriptor.dtype, ROWS, COLUMNS).store(parts[part])
         hopper.fence_async_shared()

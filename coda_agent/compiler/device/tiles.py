@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def locate(tile, row_tiles, column_tiles, GROUP: tl.constexpr):
+def locate(tile, row_tiles, column_tiles, GROUP):
     """A tile's batch, row and column. GROUP rows are walked together, so that concurrent tiles share operands in L2."""
     batch, tile = tile // (row_tiles * column_tiles), tile % (row_tiles * column_tiles)
     first, within = tile // (GROUP * column_tiles) * GROUP, tile % (GROUP * column_tiles)

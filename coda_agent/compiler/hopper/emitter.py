@@ -1,9 +1,12 @@
 """Writes the Hopper kernel: one producer warp that feeds a ring by TMA, and one or two consumer warpgroups."""
 
+import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from coda_agent.compiler.hopper.geometry import STEP, Geometry, Piece
+import torch
+
+from coda_agent.compiler.hopper.geometry import STEP, Geometry
 from coda_agent.compiler.hopper.traffic import TmaEpilogue
 from coda_agent.compiler.memory import Memory, Strided
 from coda_agent.compiler.partials import Partials
@@ -20,31 +23,29 @@ IMPORTS = """\
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from coda_agent.compiler.device import arithmetic, hopper, statistics, tiles
+from coda_agent.compiler.device import arithmetic, cluster, hopper, marks, overlap, statistics, tiles
 """
 
 
 def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emitted, dict[Reduction, Partials]]:
     writer = _Writer(Geometry(block, plan, memory))
-    functions = {"produce": writer.producer(), "consume": writer.consumer()}
-    parameters = writer.parameters
-    shared = ["ring", "order", "lefts", *(f"rights{index}" for index in range(len(writer.geometry.pieces))), "staging"]
-    arguments = {name: code.mentions([*shared, *parameters.names]) for name, code in functions.items()}
+    consume, produce = writer.consumer(), writer.producer()
+    names = [*writer.shared, *writer.own, *writer.parameters.names]
+    consumed, produced = consume.mentions(names), produce.mentions(names)
     source = "\n\n".join(
         [
             IMPORTS,
-            functions["produce"].as_function("@gluon.jit", "produce", arguments["produce"]),
-            functions["consume"].as_function(
-                "@gluon.jit", "consume", [*arguments["consume"], "CONSUMER: gl.constexpr"]
-            ),
-            writer.entry(arguments).as_function("@gluon.jit", "kernel", parameters.names),
+            produce.as_function("@gluon.jit", "produce", produced),
+            consume.as_function("@gluon.jit", "consume", [*consumed, "CONSUMER: gl.constexpr"]),
+            writer.entry(consumed, produced).as_function("@gluon.jit", "kernel", writer.parameters.names),
         ]
     )
-    grid = min(writer.tile_count, target.multiprocessors)
-    options = ("num_warps", 4), ("maxnreg", REGISTERS_AT_LAUNCH)
-    emitted = Emitted(source, tuple(parameters.by_key.values()), grid, options, writer.epilogue.inferred)
+    resident = target.multiprocessors // writer.cluster * writer.cluster
+    grid = writer.tile_count * plan.split_k if plan.split_k > 1 else min(writer.tile_count, resident)
+    options = (("num_warps", 4), ("maxnreg", REGISTERS_AT_LAUNCH), ("launch_pdl", True))
+    emitted = Emitted(source, tuple(writer.parameters.by_key.values()), grid, options, writer.epilogue.inferred)
     return emitted, writer.epilogue.partials
 
 
@@ -54,33 +55,59 @@ class _Writer:
         self.parameters = Parameters()
         self.epilogue = TmaEpilogue(geometry, self.parameters)
         self.tile_count = self.block.batch * self.epilogue.row_tiles * self.epilogue.column_tiles
-        self.pingpong = self.plan.consumers == "pingpong"
+        self.pingpong, self.split = self.plan.consumers == "pingpong", self.plan.split_k > 1
+        self.cluster = 2 if self.plan.multicast else self.plan.split_k
         self.parameters.size("M", self.block.height)
         self.parameters.size("tile_count", self.tile_count)
         self.parameters.size("row_tiles", self.epilogue.row_tiles)
         self.parameters.size("column_tiles", self.epilogue.column_tiles)
+        self.parameters.size("group", self.plan.group)
         self.steps = [
             self.parameters.size(f"steps{index}", ceil_div(loop.depth, STEP))
             for index, loop in enumerate(geometry.loops)
         ]
+        self.shared, self.own = self.allocations()
 
-    def entry(self, arguments: dict[str, list[str]]) -> Code:
-        plan, geometry, code = self.plan, self.geometry, Code()
-        dtype = TYPES[geometry.loops[0].left.dtype][1]
-        code.add(f"lefts = hopper.allocate({dtype}, {plan.stages}, {plan.tile_m})")
-        for index, piece in enumerate(geometry.pieces):
-            code.add(f"rights{index} = hopper.allocate({dtype}, {plan.stages}, {piece.columns})")
-        if geometry.staging_bytes:
-            shape = f"{2 * plan.consumer_count}, {plan.rows}, {geometry.staging_row_bytes // 2}"
-            code.add(f"staging = hopper.allocate({dtype}, {shape})")
-        code.add(f"ring = hopper.barriers({plan.stages}, 1), hopper.barriers({plan.stages}, {plan.sharers})")
+    def allocations(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Shared memory by name: what the whole thread block uses, and what each consumer has to itself."""
+        plan, geometry = self.plan, self.geometry
+        dtype, own = TYPES[geometry.loops[0].left.dtype][1], {}
+        shared = {"lefts": f"hopper.allocate({dtype}, {plan.stages * plan.sharers}, {plan.rows})"}
+        for at, run in enumerate(geometry.runs):
+            pieces = plan.stages * len(run) * geometry.pieces
+            shared[f"rights{at}"] = f"hopper.allocate({dtype}, {pieces}, {geometry.piece_width})"
+        releases = plan.team * (2 if plan.multicast else 1)
+        shared["ring"] = f"hopper.barriers({plan.stages}, 1), hopper.barriers({plan.stages}, {releases})"
         if self.pingpong:
-            code.add("order = hopper.barriers(2, 1)")
+            shared["order"] = "hopper.barriers(2, 1)"
+        if self.split:
+            shared["handed"] = f"hopper.barriers(1, {(plan.split_k - 1) * plan.team})"
+        if geometry.staging_row_bytes:
+            shape = f"{plan.staging}, {plan.rows}, {geometry.staging_row_bytes // 2}"
+            own["staging"] = f"hopper.allocate({dtype}, {shape})"
+        if plan.input_slots and geometry.tma_inputs:
+            own["arrivals"] = f"hopper.barriers({plan.input_slots}, 1)"
+            for node, item in geometry.tma_inputs.items():
+                shape = f"{plan.input_slots}, {plan.rows}, {item.lanes}"
+                own[self.epilogue.input_names[node]] = f"hopper.allocate({TYPES[item.tensor.dtype][1]}, {shape})"
+        return shared, own
+
+    def entry(self, consumed: list[str], produced: list[str]) -> Code:
+        plan, code = self.plan, Code()
+        for name, allocation in self.shared.items():
+            code.add(f"{name} = {allocation}")
+        for name, allocation in self.own.items():
+            code.add(f"{name} = ({', '.join([allocation] * plan.consumer_count)},)")
+        if self.pingpong:
             code.add("hopper.first_to_go(order)")
+        code.add(f"cluster.start({self.cluster})")
+        code.add("overlap.wait_for_previous()")
+        code.add("overlap.admit_next()")
         code.add("gl.warp_specialize([")
         for consumer in range(plan.consumer_count):
-            code.add(f"    (consume, ({', '.join(arguments['consume'])}, gl.constexpr({consumer}))),")
-        code.add(f"    (produce, ({', '.join(arguments['produce'])})),")
+            arguments = ", ".join(f"{name}[{consumer}]" if name in self.own else name for name in consumed)
+            code.add(f"    (consume, ({arguments}, gl.constexpr({consumer}))),")
+        code.add(f"    (produce, ({', '.join(produced)})),")
         workers = plan.consumer_count - 1  # the first consumer is the kernel's own four warps
         code.add(f"], {[4] * workers + [1]}, {[plan.registers[0]] * workers + [plan.registers[1]]})")
         return code
@@ -91,12 +118,22 @@ class _Writer:
         first, stride = "gl.program_id(0)", "gl.num_programs(0)"
         if alternate:
             first, stride = f"{first} + CONSUMER * {stride}", f"2 * {stride}"
-        with code.under(f"for tile in range({first}, tile_count, {stride})"):
-            code.add(f"batch, row_tile, column_tile = tiles.locate(tile, row_tiles, column_tiles, {self.plan.group})")
+        if self.cluster > 1:
+            code.add(f"rank = gl.program_id(0) % {self.cluster}")
+        if self.split:
+            code.add(f"tile = {first} // {self.cluster}")
+        with nullcontext() if self.split else code.under(f"for tile in range({first}, tile_count, {stride})"):
+            code.add(
+                f"batch, row_tile, column_tile = {'tiles' if 'straight' in self.plan.trial else 'hopper'}.locate(tile, row_tiles, column_tiles, group)"
+            )
             yield
 
-    def pieces_in(self, loop: Loop) -> list[tuple[int, Piece]]:
-        return [(at, piece) for at, piece in enumerate(self.geometry.pieces) if piece.accumulators[0] in loop.rights]
+    def step_range(self, steps: str) -> tuple[str, str]:
+        count = self.plan.split_k
+        return (f"{steps} * rank // {count}", f"{steps} * (rank + 1) // {count}") if self.split else ("0", steps)
+
+    def runs_in(self, loop: Loop) -> list[tuple[int, tuple[int, ...]]]:
+        return [(at, run) for at, run in enumerate(self.geometry.runs) if run[0] in loop.rights]
 
     def producer(self) -> Code:
         plan, code = self.plan, Code()
@@ -104,21 +141,26 @@ class _Writer:
         with self.each_tile(code, alternate=False):
             code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
             for loop, steps in zip(self.geometry.loops, self.steps, strict=True):
-                pieces = self.pieces_in(loop)
-                size = (plan.tile_m + sum(piece.columns for _, piece in pieces)) * STEP * 2
-                with code.under(f"for step in range({steps})"):
+                size = (plan.tile_m + plan.tile_n * len(loop.rights)) * STEP * 2
+                with code.under(f"for step in range({', '.join(self.step_range(steps))})"):
                     code.add(f"slot, landed = hopper.claim(ring, turn, {size})")
                     code.add(f"hopper.fetch({self.operand('a', loop.left, 'row', plan.tile_m)}, landed, lefts, slot)")
-                    for at, piece in pieces:
-                        for part, index in enumerate(piece.accumulators):
-                            source = self.operand("b", loop.rights[index], f"column + {piece.offset}", piece.width)
-                            code.add(
-                                f"hopper.fetch({source}, landed, rights{at}, slot * {len(piece.accumulators)} + {part})"
-                            )
+                    with code.under("if turn % 2 == rank") if plan.multicast else nullcontext():
+                        self.fetch_rights(code, loop)
                     code.add("turn += 1")
-            if self.geometry.ring_inputs:
-                self.fetch_inputs(code)
+            if plan.ring_inputs and self.geometry.tma_inputs:
+                self.fetch_ring_inputs(code)
+        if plan.multicast:
+            code.add("cluster.outlast_partner(ring, turn)")
         return code
+
+    def fetch_rights(self, code: Code, loop: Loop) -> None:
+        width, pieces = self.geometry.piece_width, self.geometry.pieces
+        fetch = "cluster.fetch_for_pair" if self.plan.multicast else "hopper.fetch"
+        for at, run in self.runs_in(loop):
+            for index, (accumulator, piece) in enumerate(itertools.product(run, range(pieces))):
+                source = self.operand("b", loop.rights[accumulator], f"column + {piece * width}", width)
+                code.add(f"{fetch}({source}, landed, rights{at}, slot * {len(run) * pieces} + {index})")
 
     def operand(self, stem: str, tensor: Strided, first: str, extent: int) -> str:
         """A descriptor and coordinates for one step of an operand, [batch, M or N, K], in either major order."""
@@ -129,105 +171,167 @@ class _Writer:
             f"{self.parameters.descriptor(stem, tensor.transposed(), (STEP, extent))}, {batch}, step * {STEP}, {first}"
         )
 
-    def fetch_inputs(self, code: Code) -> None:
+    def fetch_ring_inputs(self, code: Code) -> None:
         geometry, plan = self.geometry, self.plan
         with code.under(f"for chunk in gl.static_range({geometry.chunks})"):
             with code.under(f"if chunk % {geometry.chunks_per_slot} == 0"):
-                code.add(
-                    f"slot, landed = hopper.claim(ring, turn, {geometry.chunk_input_bytes * geometry.chunks_per_slot})"
-                )
+                size = geometry.input_bytes * plan.sharers * geometry.chunks_per_slot
+                code.add(f"slot, landed = hopper.claim(ring, turn, {size})")
                 code.add("turn += 1")
             with code.under(f"for share in gl.static_range({plan.sharers})"):
-                for node, item in geometry.ring_inputs.items():
-                    descriptor = self.parameters.descriptor("in", item.tensor, (plan.rows, item.lanes))
-                    place = (
-                        f"batch, row + share * {plan.rows}, (column_tile * {geometry.chunks} + chunk) * {item.lanes}"
-                    )
-                    index = geometry.input_box(item, "chunk", "share")
-                    code.add(f"hopper.fetch({descriptor}, {place}, landed, rights0, {index})", node.line)
+                row, strip = f"row + share * {plan.rows}", f"column_tile * {geometry.chunks} + chunk"
+                for node, item in geometry.tma_inputs.items():
+                    source = self.epilogue.source(item, row, strip)
+                    code.add(f"hopper.fetch({source}, landed, rights0, {geometry.ring_box(item, 'share')})", node.line)
 
     def consumer(self) -> Code:
-        plan, epilogue, code = self.plan, self.epilogue, Code()
+        plan, geometry, epilogue, code = self.plan, self.geometry, self.epilogue, Code()
         epilogue.emit()
         turns = " + ".join(self.steps)
-        code.add("TILE: gl.constexpr = hopper.accumulator_layout(8)")
-        code.add(f"SHARE: gl.constexpr = {'CONSUMER' if plan.sharers > 1 else 0}")
+        code.add(f"FIRST_SHARE: gl.constexpr = {f'CONSUMER * {geometry.passes}' if plan.team > 1 else 0}")
         code.extend(epilogue.layouts)
         code.add(f"turn = CONSUMER * ({turns})" if self.pingpong else "turn = 0")
-        code.add("sent = 0")
-        if self.pingpong:
-            code.add("phase = 0")
+        code.add("sent, taken, phase = 0, 0, 0")
         with self.each_tile(code, alternate=self.pingpong):
-            code.add(f"row = row_tile * {plan.tile_m} + SHARE * {plan.rows}")
-            code.add("first_row, row_end = batch * M + row, (batch + 1) * M")
-            code.add(f"row_part = (batch * row_tiles + row_tile) * {plan.sharers} + SHARE")
-            code.add(f"first_strip = column_tile * {self.geometry.chunks}")
-            code.extend(epilogue.before)
+            code.add(f"top = row_tile * {plan.tile_m} + FIRST_SHARE * {plan.rows}")
+            code.add(f"first_strip, row_end = column_tile * {geometry.chunks}, (batch + 1) * M")
+            if "arrivals" in self.own:
+                ahead = min(plan.input_slots, geometry.passes * geometry.chunks)
+                with (
+                    code.under("if rank == 0") if self.split else nullcontext(),
+                    code.under(f"for wanted in gl.static_range({ahead})"),
+                ):
+                    self.request_inputs(code, "wanted")
+            if geometry.passes == 1:  # its loads then arrive during the product
+                self.begin_pass(code, "0")
             self.multiply(code)
             if self.pingpong:
                 code.add(f"turn += {turns}  # the other consumer's")
-            self.each_chunk(code)
-            code.extend(epilogue.after)
+            if self.split:
+                self.add_up_shares(code)
+            else:
+                self.each_pass(code)
         code.add("tma.store_wait(0)")
         return code
 
+    def request_inputs(self, code: Code, wanted: str) -> None:
+        """A consumer's own fetch of the inputs for its `wanted`th chunk of this tile."""
+        geometry = self.geometry
+        row, strip = (
+            f"top + {wanted} // {geometry.chunks} * {self.plan.rows}",
+            f"first_strip + {wanted} % {geometry.chunks}",
+        )
+        code.add(f"spare = (taken + {wanted}) % {self.plan.input_slots}")
+        code.add(f"mbarrier.expect(arrivals.index(spare), {geometry.input_bytes})")
+        for node, item in geometry.tma_inputs.items():
+            source, memory = self.epilogue.source(item, row, strip), self.epilogue.input_names[node]
+            code.add(f"hopper.fetch({source}, arrivals.index(spare), {memory}, spare)", node.line)
+
+    def begin_pass(self, code: Code, share: str) -> None:
+        code.add(f"row = top + {share} * {self.plan.rows}")
+        code.add("first_row = batch * M + row")
+        code.add(f"row_part = (batch * row_tiles + row_tile) * {self.plan.sharers} + FIRST_SHARE + {share}")
+        code.extend(self.epilogue.before)
+
     def multiply(self, code: Code) -> None:
-        plan, started = self.plan, set[int]()
+        """Leaves `done`: the pieces of each pass in turn, each pass's by accumulator and then from left to right."""
+        plan, geometry, started = self.plan, self.geometry, set[str]()
 
         def step(loop: Loop) -> None:
-            follows, pieces = bool(started), self.pieces_in(loop)
-            code.add("slot = hopper.take(ring, turn)")
-            left = f"hopper.left_operand(lefts, slot * {plan.sharers} + SHARE, {plan.rows}, {loop.left.suits_tma})"
-            for at, piece in pieces:
-                right = f"hopper.right_operand(rights{at}, slot, {loop.rights[piece.accumulators[0]].suits_tma})"
-                more = f"warpgroup_mma({left}, {right}, product{at}, is_async=True)"
-                code.add(
-                    f"product{at} = {more if at in started else f'hopper.first_product({left}, {right})'}",
-                    self.block.line,
+            follows, products = bool(started), list(itertools.product(range(geometry.passes), self.runs_in(loop)))
+            code.add("slot = hopper.take(ring[0], turn)")
+            for share, (at, run) in products:
+                name = f"product{share}_{at}"
+                left = (
+                    f"hopper.left_operand(lefts, slot * {plan.sharers} + FIRST_SHARE + {share}, {loop.left.suits_tma})"
                 )
-                started.add(at)
+                right = f"rights{at}, slot, {len(run) * geometry.pieces}, {loop.rights[run[0]].suits_tma}"
+                code.add(
+                    f"{name} = hopper.multiply({left}, {right}, {name if name in started else None})", self.block.line
+                )
+                started.add(name)
             if follows:
-                code.add(f"hopper.release_previous(ring, turn, {len(pieces)})")
+                code.add(f"hopper.await_previous({len(products)})")
+                code.add(f"hopper.release(ring, turn - 1, {plan.multicast})")
             code.add("turn += 1")
 
         if self.pingpong:
             code.add("mbarrier.wait(order.index(CONSUMER), phase)")
             code.add("phase ^= 1")
-        for loop, steps in zip(self.geometry.loops, self.steps, strict=True):
-            # An accumulator's first product overwrites it, which saves zeroing its registers.
-            opens = any(at not in started for at, _ in self.pieces_in(loop))
-            if opens:
+        for loop, steps in zip(geometry.loops, self.steps, strict=True):
+            first, last = self.step_range(steps)
+            if any(f"product0_{at}" not in started for at, _ in self.runs_in(loop)):
                 step(loop)
-            with code.under(f"for _ in range({int(opens)}, {steps})"):
+                first += " + 1"
+            with code.under(f"for _ in range({first}, {last})"):
                 step(loop)
         if self.pingpong:
             code.add("mbarrier.arrive(order.index(1 - CONSUMER))")
-        count = len(self.geometry.pieces)
-        products = ", ".join(f"product{at}" for at in range(count))
-        code.add(f"{', '.join(f'done{at}' for at in range(count))} = warpgroup_mma_wait(0, ({products},))")
-        code.add("hopper.release(ring, turn - 1)")
+        code.add(f"done = hopper.await_all({' + '.join(sorted(started))})")
+        code.add(f"hopper.release(ring, turn - 1, {plan.multicast})")
 
-    def each_chunk(self, code: Code) -> None:
-        geometry, plan, epilogue = self.geometry, self.plan, self.epilogue
-        chunks: list[list[str]] = [[] for _ in self.block.accumulators]
-        for at, piece in enumerate(geometry.pieces):
-            code.add(f"parts{at} = hopper.chunks(done{at}, {plan.chunk})")
-            each = piece.width // plan.chunk
-            for part, index in enumerate(piece.accumulators):
-                chunks[index] += [f"parts{at}[{part * each + chunk}]" for chunk in range(each)]
-        for index, names in enumerate(chunks):
-            code.add(f"chunks{index} = ({', '.join(names)},)")
-        with code.under(f"for chunk in gl.static_range({geometry.chunks})"):
-            code.add("strip = first_strip + chunk")
-            code.extend(epilogue.prefetches)
-            if geometry.ring_inputs:
-                with code.under(f"if chunk % {geometry.chunks_per_slot} == 0"):
-                    code.add("slot = hopper.take(ring, turn)")
-                code.extend(epilogue.ring_reads)
-                with code.under(f"if (chunk + 1) % {geometry.chunks_per_slot} == 0"):
-                    code.add("hopper.release_after_reading(ring, turn)")
-                    code.add("turn += 1")
-            for index in range(len(chunks)):
-                code.add(f"acc{index} = gl.convert_layout(chunks{index}[chunk], TILE, assert_trivial=True)")
-            code.extend(epilogue.body)
-            code.extend(epilogue.sends)
+    def add_up_shares(self, code: Code) -> None:
+        """The cluster's first thread block runs the epilogue, on the sum of every block's share of K."""
+        plan, others = self.plan, self.plan.split_k - 1
+        size = plan.tile_m * plan.tile_n * len(self.block.accumulators)
+        scratch = self.geometry.memory.allocate((self.tile_count, others, size), torch.float32)
+        sums = (
+            f"{self.parameters.pointer('scratch', scratch)} + tile * {others * size} + CONSUMER * {size // plan.team}"
+        )
+        with code.under("if rank > 0"):
+            code.add(f"cluster.hand_over(done, {sums} + (rank - 1) * {size}, handed)")
+        with code.under("else"):
+            code.add(f"done = cluster.collect(done, {sums}, handed, {others}, {size})")
+            self.each_pass(code)
+
+    def each_pass(self, code: Code) -> None:
+        geometry, plan, epilogue, count = self.geometry, self.plan, self.epilogue, len(self.block.accumulators)
+        code.add(f"parts = hopper.all_chunks(done, {plan.chunk})")
+        each = count * geometry.chunks
+        code.add(f"mine = parts[:{each}]")
+        # The count arrives as a parameter, or LLVM would unroll the loop again.
+        passes = f"range({self.parameters.size('passes', 2)})" if plan.rolled else f"gl.static_range({geometry.passes})"
+        with code.under(f"for share in {passes}"):
+            if plan.rolled:
+                code.add("first_strip = hopper.opaque(first_strip)")
+            if geometry.passes > 1:
+                self.begin_pass(code, "share")
+            with code.under(f"for chunk in gl.static_range({geometry.chunks})"):
+                code.add("strip = first_strip + chunk")
+                code.extend(epilogue.prefetches)
+                if geometry.tma_inputs:
+                    (self.read_ring if plan.ring_inputs else self.read_own)(code)
+                for index in range(count):
+                    part = f"mine[{index * geometry.chunks} + chunk]"
+                    code.add(f"acc{index} = {part}")
+                code.extend(epilogue.body)
+                if "evict" in plan.trial:
+                    code.add("marks.begin('streaming', 0)")
+                code.extend(epilogue.sends)
+                if "evict" in plan.trial:
+                    code.add("marks.end()")
+            code.extend(epilogue.after)
+            if geometry.passes > 1:
+                code.add(f"mine = parts[{each}:]")
+        if "arrivals" in self.own:
+            code.add("hopper.finish_reading()")
+            code.add(f"taken += {geometry.passes * geometry.chunks}")
+
+    def read_ring(self, code: Code) -> None:
+        with code.under(f"if chunk % {self.geometry.chunks_per_slot} == 0"):
+            code.add("slot = hopper.take(ring[0], turn)")
+        code.extend(self.epilogue.landed)
+        with code.under(f"if (chunk + 1) % {self.geometry.chunks_per_slot} == 0"):
+            code.add("hopper.finish_reading()")
+            code.add(f"hopper.release(ring, turn, {self.plan.multicast})")
+            code.add("turn += 1")
+
+    def read_own(self, code: Code) -> None:
+        geometry = self.geometry
+        current = f"share * {geometry.chunks} + chunk"
+        wanted = f"({current} + {self.plan.input_slots})"
+        code.add(f"slot = hopper.take(arrivals, taken + {current})")
+        code.extend(self.epilogue.landed)
+        with code.under(f"if {wanted} < {geometry.passes * geometry.chunks}"):
+            code.add("hopper.finish_reading()")
+            self.request_inputs(code, wanted)

@@ -1,8 +1,9 @@
 """What Hopper can take, and how a plan divides its registers and shared memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,11 +13,13 @@ from coda_agent.compiler.products import Loop, loops_of
 from coda_agent.compiler.target import Target
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block, Node, Store, Tile
-from coda_agent.primitives.lanes import is_power_of_two, place
+from coda_agent.primitives.lanes import padded, place
 
 STEP = 64  # of K
 SWIZZLE_BYTES = 128
 NARROWEST_BOX_BYTES = 32  # the narrowest swizzle
+NARROWEST_PIECE = 32
+MAX_INPUT_BYTES = 32 * 1024  # of one chunk
 MAX_ACCUMULATOR_COLUMNS = 256  # of 64 rows: 128 registers for each thread
 
 
@@ -44,31 +47,29 @@ def obstacle(block: Block, memory: Memory, target: Target) -> str:
     return ""
 
 
-@dataclass(frozen=True)
-class Piece:
-    """One wgmma and its ring of right operands: the same columns of one or more accumulators, side by side."""
-
-    accumulators: tuple[int, ...]
-    offset: int
-    width: int
-
-    @property
-    def columns(self) -> int:
-        return self.width * len(self.accumulators)
+def piece_width(plan: Plan) -> int:
+    """Gluon's tensors are a power of two wide, so an accumulator of 192 columns is three pieces of 64."""
+    return plan.tile_n & -plan.tile_n
 
 
-def pieces_of(loops: Sequence[Loop], count: int, plan: Plan) -> list[Piece]:
-    """Gluon's tensors are a power of two wide, so 192 columns are 128 and 64.
-
-    Accumulators with the same left operands share a wgmma, which then reads that operand from shared memory once.
-    """
-    widths = [1 << bit for bit in reversed(range(plan.tile_n.bit_length())) if plan.tile_n >> bit & 1]
+def runs_of(loops: Sequence[Loop], count: int, plan: Plan) -> list[tuple[int, ...]]:
+    """The accumulators that share a wgmma, which then reads their left operand from shared memory once."""
     majors = [{right.suits_tma for right in loop.rights.values()} for loop in loops]
     # Side by side, N-major operands must each fill whole swizzled rows.
-    alike = all(major == {True} or (major == {False} and widths[-1] >= STEP) for major in majors)
-    fused = alike and is_power_of_two(count) and all(len(loop.rights) == count for loop in loops)
-    groups = [tuple(range(count))] if fused else [(index,) for index in range(count)]
-    return [Piece(group, sum(widths[:at]), width) for group in groups for at, width in enumerate(widths)]
+    alike = all(major == {True} or (major == {False} and piece_width(plan) >= STEP) for major in majors)
+    fused = alike and all(len(loop.rights) == count for loop in loops)
+    return [tuple(range(count))] if fused else [(index,) for index in range(count)]
+
+
+def column_shares(block: Block) -> dict[Node, float]:
+    """Each value's lanes for one of the accumulator's. One that repeats across heads has its reader's."""
+    shares: dict[Node, float] = defaultdict(lambda: 1.0)
+    for node in reversed([node for node in ir.walk(block.results) if node.width]):
+        if isinstance(node.type, Tile) and not node.type.repeats:
+            shares[node] = (node.width or 0) / max(block.width, 1)
+        for operand in node.operands:
+            shares.setdefault(operand, shares[node])
+    return shares
 
 
 def box_columns(tensor: Strided, lanes: int) -> int | None:
@@ -81,10 +82,11 @@ def box_columns(tensor: Strided, lanes: int) -> int | None:
 
 
 @dataclass(frozen=True)
-class RingInput:
+class TmaInput:
     tensor: Strided  # [batch, M, columns]
     lanes: int
-    bytes: int  # of one chunk, for all the consumers that share the tile
+    repeats: bool  # across the block's width
+    bytes: int  # of one chunk of one run of the epilogue
     offset: int  # from the start of that chunk's inputs
 
 
@@ -93,53 +95,62 @@ class Geometry:
         self.block, self.plan, self.memory = block, plan, memory
         self.placement = place(block)
         self.loops = loops_of(block, memory)
-        self.pieces = pieces_of(self.loops, len(block.accumulators), plan)
+        self.runs = runs_of(self.loops, len(block.accumulators), plan)
+        self.piece_width = piece_width(plan)
+        self.pieces = plan.tile_n // self.piece_width  # of each accumulator
+        self.passes = plan.sharers // plan.team  # runs of the epilogue that one consumer makes for a tile
         self.chunks = plan.tile_n // plan.chunk
-        # The epilogue's inputs borrow the first piece's slots, so they are prefetched and need no memory of their own.
-        self.input_slot_bytes = self.pieces[0].columns * STEP * 2
-        self.ring_inputs = self._ring_inputs() if plan.ring_inputs else {}
-        self.chunk_input_bytes = sum(item.bytes for item in self.ring_inputs.values())
-        self.chunk_input_pitch = 1 << (self.chunk_input_bytes - 1).bit_length()
-        self.chunks_per_slot = math.gcd(self.chunks, self.input_slot_bytes // self.chunk_input_pitch)
+        # Inputs that ride the ring borrow the first run's slots, so they need no memory of their own.
+        self.ring_slot_bytes = len(self.runs[0]) * plan.tile_n * STEP * 2
+        self.tma_inputs = self._tma_inputs() if plan.ring_inputs or plan.input_slots else {}
+        self.input_bytes = sum(item.bytes for item in self.tma_inputs.values())
+        self.chunk_input_pitch = padded(max(self.input_bytes * plan.sharers, 1))
+        self.chunks_per_slot = math.gcd(self.chunks, self.ring_slot_bytes // self.chunk_input_pitch)
         self.store_boxes = {store: box for store in block.stores if (box := self._store_box(store))}
         row_bytes = [box * store.target.dtype.itemsize for store, box in self.store_boxes.items()]
         self.staging_row_bytes = max(row_bytes, default=0)
 
     @property
-    def stage_bytes(self) -> int:
-        return (self.plan.tile_m + sum(piece.columns for piece in self.pieces)) * STEP * 2
+    def widths_fit(self) -> bool:
+        """Pieces join into one wgmma only if each is K-major, or fills whole swizzled rows."""
+        k_major = all(right.suits_tma for loop in self.loops for right in loop.rights.values())
+        return self.pieces == 1 or self.piece_width >= (NARROWEST_PIECE if k_major else STEP)
 
     @property
-    def staging_bytes(self) -> int:
-        return 2 * self.plan.consumer_count * self.plan.rows * self.staging_row_bytes
+    def stage_bytes(self) -> int:
+        return (self.plan.tile_m + self.plan.tile_n * len(self.block.accumulators)) * STEP * 2
 
-    def input_box(self, item: RingInput, chunk: str, sharer: str) -> str:
+    @property
+    def epilogue_bytes(self) -> int:
+        """The shared memory that the ring cannot have."""
+        plan = self.plan
+        each = plan.staging * plan.rows * self.staging_row_bytes + plan.input_slots * self.input_bytes
+        return plan.consumer_count * each
+
+    def ring_box(self, item: TmaInput, sharer: str) -> str:
         """The index of one consumer's box of an input, in a ring that is seen as boxes of that size."""
-        size = item.bytes // self.plan.sharers
-        within = f"{chunk} % {self.chunks_per_slot} * {self.chunk_input_pitch // size} + {item.offset // size}"
-        return f"slot * {self.input_slot_bytes // size} + {within} + {sharer}"
+        first = item.offset * self.plan.sharers // item.bytes
+        within = f"chunk % {self.chunks_per_slot} * {self.chunk_input_pitch // item.bytes} + {first}"
+        return f"slot * {self.ring_slot_bytes // item.bytes} + {within} + {sharer}"
 
     def _store_box(self, store: Store) -> int | None:
         target = self.memory.find_writable(store.target).in_batches(self.block.batch)
         return box_columns(target, self.placement.of(store.value).count(self.plan.chunk))
 
-    def _ring_inputs(self) -> dict[Node, RingInput]:
-        candidates = []
+    def _tma_inputs(self) -> dict[Node, TmaInput]:
+        plan, shares, candidates = self.plan, column_shares(self.block), []
         for node in ir.walk(self.block.results):
-            if (
-                node.op is ir.LOAD
-                and isinstance(node.type, Tile)
-                and node.type.by_row
-                and node.width
-                and not node.type.repeats
-            ):
-                tensor = self.memory.find(node.attribute).in_batches(self.block.batch)
-                lanes = self.plan.chunk * node.width // self.block.width
-                if box_columns(tensor, lanes) and lanes <= 256:
-                    candidates.append((self.plan.tile_m * lanes * tensor.dtype.itemsize, node, tensor, lanes))
+            if node.op is ir.LOAD and isinstance(node.type, Tile) and node.type.by_row and node.width:
+                tensor, lanes = self.memory.find(node.attribute), int(plan.chunk * shares[node])
+                whole_boxes = not node.type.repeats or (lanes and tensor.shape[-1] % lanes == 0)
+                if not node.operands and whole_boxes and lanes <= 256:
+                    tensor = tensor.in_batches(self.block.batch)
+                    item = TmaInput(tensor, lanes, node.type.repeats, plan.rows * lanes * tensor.dtype.itemsize, 0)
+                    candidates += [(node, item)] if box_columns(tensor, lanes) else []
+        room = self.ring_slot_bytes // plan.sharers if plan.ring_inputs else MAX_INPUT_BYTES
         inputs, offset = {}, 0
-        for size, node, tensor, lanes in sorted(candidates, key=lambda candidate: -candidate[0]):
-            if offset + size <= self.input_slot_bytes:
-                inputs[node] = RingInput(tensor, lanes, size, offset)
-                offset += size
+        for node, item in sorted(candidates, key=lambda candidate: -candidate[1].bytes):
+            if offset + item.bytes <= room:
+                inputs[node] = replace(item, offset=offset)
+                offset += item.bytes
         return inputs

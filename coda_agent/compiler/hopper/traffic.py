@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from coda_agent.compiler.epilogue import Frame, Value
 from coda_agent.compiler.hopper.epilogue import HopperEpilogue
-from coda_agent.compiler.hopper.geometry import Geometry
+from coda_agent.compiler.hopper.geometry import Geometry, TmaInput
 from coda_agent.compiler.source import TYPES, Code, Parameters
 from coda_agent.primitives.ir import Node, Store
 
@@ -13,18 +13,30 @@ class TmaEpilogue(HopperEpilogue):
     def __init__(self, geometry: Geometry, parameters: Parameters) -> None:
         super().__init__(geometry.block, geometry.plan, geometry.memory, parameters)
         self.geometry = geometry
-        self.ring_reads, self.prefetches = Code(), Code()  # at the start of each chunk
+        if self.plan.multicast:  # the last pair's lower tile may lie outside the block
+            self.row_tiles += self.row_tiles % 2
+        self.landed, self.prefetches = Code(), Code()  # at the start of each chunk
         # At the end of each chunk. With no barrier amid the arithmetic, a value waits only as packed 16-bit pairs.
         self.sends = Code()
+        self.input_names = {node: f"inputs{index}" for index, node in enumerate(geometry.tma_inputs)}
+
+    def source(self, item: TmaInput, row: str, strip: str) -> str:
+        """A descriptor and coordinates for one chunk of an input."""
+        descriptor = self.parameters.descriptor("in", item.tensor, (self.plan.rows, item.lanes))
+        column = f"({strip}) * {item.lanes}" + f" % {item.tensor.shape[-1]}" * item.repeats
+        return f"{descriptor}, batch, {row}, {column}"
 
     def boxes(self) -> dict[Node | Store, int]:
-        return {**{node: item.lanes for node, item in self.geometry.ring_inputs.items()}, **self.geometry.store_boxes}
+        return {**{node: item.lanes for node, item in self.geometry.tma_inputs.items()}, **self.geometry.store_boxes}
 
     def fetch(self, node: Node, frame: Frame, load: Callable[[str], str]) -> str:
-        if item := self.geometry.ring_inputs.get(node):
-            index = self.geometry.input_box(item, "chunk", "SHARE")
-            box = f"hopper.box(rights0, {index}, {TYPES[item.tensor.dtype][1]}, {self.plan.rows}, {item.lanes})"
-            return self.name(self.ring_reads, "landed", f"{box}.load({frame.layout})", node.line)
+        item = self.geometry.tma_inputs.get(node)
+        if item and item.lanes == self.count(frame):
+            box = f"{self.input_names[node]}.index(slot)"
+            if self.plan.ring_inputs:
+                shape = f"{TYPES[item.tensor.dtype][1]}, {self.plan.rows}, {item.lanes}"
+                box = f"hopper.box(rights0, {self.geometry.ring_box(item, 'FIRST_SHARE')}, {shape})"
+            return self.name(self.landed, "landed", f"{box}.load({frame.layout})", node.line)
         if not self.plan.prefetch:
             return load("strip")
         first, following = load("first_strip"), load("(strip + 1)")
@@ -45,4 +57,4 @@ class TmaEpilogue(HopperEpilogue):
         descriptor = self.parameters.descriptor("out", target, (self.plan.rows, self.geometry.store_boxes[store]))
         tile = self.narrowed(store, value).name
         place = f"batch, row, strip * {self.count(value.frame)}"
-        self.sends.add(f"sent = hopper.send({descriptor}, {place}, {tile}, staging, sent, CONSUMER)", store.value.line)
+        self.sends.add(f"sent = hopper.send({descriptor}, {place}, {tile}, staging, sent)", store.value.line)

@@ -1,10 +1,10 @@
 """What one output tile of a block asks of a multiprocessor under a plan, counted from the block's IR."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from coda_agent.compiler.hopper.geometry import Geometry
+from coda_agent.compiler.hopper.geometry import Geometry, column_shares
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.products import loops_of
@@ -21,9 +21,10 @@ MAPS: dict[str, tuple[float, float]] = {
     **dict.fromkeys(["add", "subtract"], (0.5, 0)),  # half of them join a multiplication
     **dict.fromkeys(["exp", "exp2", "sqrt", "rsqrt"], (1, 1)),
     **dict.fromkeys(["log", "log2", "sin", "cos", "quotient"], (20, 0)),
-    **dict.fromkeys(["erf", "gelu", "log1p"], (26, 1)),
+    **dict.fromkeys(["erf", "gelu"], (14, 1)),
     **dict.fromkeys(["expm1", "elu"], (11, 1)),
     **dict.fromkeys(["sign", "leaky_relu", "hardsigmoid", "hardswish"], (4, 0)),
+    "log1p": (26, 1),
     "divide": (4, 1),
     "sigmoid": (3, 2),
     "silu": (4, 2),
@@ -51,6 +52,7 @@ class TileCosts:
     alu: float
     sfu: float
     ring_bytes: int  # of inputs that ride the operands' ring
+    buffered_bytes: int  # of inputs that a consumer fetches by TMA
     read_bytes: int  # of inputs that plain loads fetch in every chunk
     store_bytes: int
     exchanges: int  # passes through shared memory, each between two barriers
@@ -61,7 +63,7 @@ class TileCosts:
 def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
     geometry = Geometry(block, plan, memory) if plan.backend == "hopper" else None
     nodes = [node for node in ir.walk(block.results) if node.width]
-    chunks, shares = plan.tile_n // plan.chunk, _shares(block, nodes)
+    chunks, shares = plan.tile_n // plan.chunk * (geometry.passes if geometry else 1), column_shares(block)
 
     def elements(node: Node) -> float:
         """How many of a value a tile makes. A thread holds two of an MMA's 64 rows, so a vector has 32 copies."""
@@ -75,18 +77,21 @@ def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
     instructions: Counter[str] = Counter()
     for (alu, sfu), node in _instructions(block, nodes):
         instructions.update(alu=round(alu * elements(node)), sfu=round(sfu * elements(node)))
-    riding = geometry.ring_inputs if geometry else {}
+    riding = geometry.tma_inputs if geometry else {}
     read = sum(size(node) for node in nodes if node.view and node not in riding and node.op is ir.LOAD)
     ring = sum(size(node) for node in riding)
     stored = [elements(store.value) * store.target.dtype.itemsize for store in block.stores]
     down_columns = sum(reduction.axis == "column" for reduction in block.reductions)
 
-    loops = [(ceil_div(loop.depth, plan.tile_k), len(loop.rights) * plan.tile_n) for loop in loops_of(block, memory)]
+    loops = [
+        (ceil_div(loop.depth, plan.tile_k * plan.split_k), len(loop.rights) * plan.tile_n)
+        for loop in loops_of(block, memory)
+    ]
     steps = sum(count for count, _ in loops)
     columns = sum(count * width for count, width in loops) // max(steps, 1)
     depth_bytes = plan.tile_k * max((term.left.dtype.itemsize for term in block.terms), default=0)
-    mmas = len(geometry.pieces) if geometry else 1
-    groups = plan.sharers if geometry else ceil_div(plan.warps, 4)
+    mmas = len(geometry.runs) if geometry else 1
+    groups = plan.team if geometry else ceil_div(plan.warps, 4)
     # Beside the accumulators live a chunk's inputs or what has become of them, one packed result, and any prefetch.
     in_hand = max(ring + read, 4 * _kept_elements(block, elements))
     working = (in_hand + max(stored, default=0) + read * (plan.prefetch and chunks > 1)) / chunks
@@ -95,28 +100,18 @@ def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
         step_flops=plan.tile_m * columns * depth_bytes,  # in bf16's worth: fp32 operands take twice as long
         step_bytes=(plan.tile_m + columns) * depth_bytes,
         step_reads=plan.tile_m // MMA_ROWS * (columns + MMA_ROWS * mmas) * depth_bytes,
-        staging_bytes=geometry.staging_bytes if geometry else 0,
+        staging_bytes=geometry.epilogue_bytes if geometry else 0,
         chunks=chunks,
         alu=instructions["alu"],
         sfu=instructions["sfu"],
-        ring_bytes=round(ring),
+        ring_bytes=round(ring * plan.ring_inputs),
+        buffered_bytes=round(ring * (not plan.ring_inputs)),
         read_bytes=round(read),
         store_bytes=round(sum(stored)),
         exchanges=chunks * (len(stored) + down_columns),
         accumulator_registers=plan.tile_m * plan.tile_n * len(block.accumulators) * 4 // groups,
         working_registers=round(working / groups),
     )
-
-
-def _shares(block: Block, nodes: list[Node]) -> dict[Node, float]:
-    """Each value's lanes for one of the accumulator's. One that repeats across heads has its reader's."""
-    shares: dict[Node, float] = defaultdict(lambda: 1.0)
-    for node in reversed(nodes):
-        if isinstance(node.type, Tile) and not node.type.repeats:
-            shares[node] = (node.width or 0) / max(block.width, 1)
-        for operand in node.operands:
-            shares.setdefault(operand, shares[node])
-    return shares
 
 
 def _kept_elements(block: Block, elements: Callable[[Node], float]) -> float:

@@ -18,7 +18,12 @@ CACHED_CODE_BYTES = 99 * 1024  # Unrolled epilogues beyond this slow every group
 CODE_MISS_CYCLES = 0.22  # For each byte beyond it, in each tile.
 SHARING_DRAG = 0.07  # The share that a product loses when two consumers must both free each slot.
 
-CODE_BYTES = 16 / 128  # For each element: one instruction serves a warp group's threads.
+LEAST_STEP_CYCLES = 250  # However small the tile, a step of K waits for its barriers and its four dependent MMAs.
+HANDOVER_CYCLES = 5000  # From the shares of a split product to their sum.
+
+INSTRUCTION_BYTES, GROUP_THREADS = 16, 128
+EXCHANGE_INSTRUCTIONS = 45
+UNROLLED_CODE_BYTES = 72 * 1024  # The estimate leaves out masks and addresses, so an epilogue is rolled up early.
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class TileLoop:
     drag: float  # Cycles that a tile costs outside the schedule, to the power limit, to code misses and to sharing.
 
 
+def code_bytes(costs: TileCosts, plan: Plan) -> float:
+    """Of the epilogue, of which each consumer has its own copy."""
+    each = (costs.alu + costs.sfu) / GROUP_THREADS / plan.team + costs.exchanges * EXCHANGE_INSTRUCTIONS
+    return each * plan.consumer_count * INSTRUCTION_BYTES / (2 if plan.rolled else 1)
+
+
 def step_graph(costs: TileCosts, ring_bytes: int, machine: Machine) -> Graph:
     load = Node("load", {"load": costs.step_bytes}, costs.step_bytes)
     multiply = Node("multiply", {"tensor": costs.step_flops}, inputs=(Input("load"),))
@@ -54,16 +65,17 @@ def tile_loop(costs: TileCosts, plan: Plan, mainloop: Mainloop, machine: Machine
     if plan.consumers == "pingpong":
         nodes = [*tile.nodes("0", "consumer 0", "1", 1), *tile.nodes("1", "consumer 1", "0", 0)]
     else:
-        nodes = list(tile.nodes("", "both consumers" if plan.sharers > 1 else "consumer", "", 1))
+        nodes = list(tile.nodes("", "both consumers" if plan.team > 1 else "consumer", "", 1))
     epilogue = _waits_by_unit(tile.phases, tile.rate)
     epilogue["store"] = max(0.0, tile.held_by_stores - sum(epilogue.values()))
     latency = tile.first_step + tile.product + sum(epilogue.values()) + tile.last_store
-    tiles = plan.consumer_count // plan.sharers
+    latency += HANDOVER_CYCLES * (plan.split_k > 1)
+    tiles = plan.consumer_count // plan.team
     work = [(unit, amount / tiles) for node in nodes for unit, amount in node.work.items()]
     work.append(("staging", costs.steps * costs.step_reads))
     drag = sum(machine.units[unit].drag * amount / tile.rate[unit] for unit, amount in work)
-    drag += CODE_MISS_CYCLES * max(0, (costs.alu + costs.sfu) * tiles * CODE_BYTES - CACHED_CODE_BYTES)
-    drag += SHARING_DRAG * tile.product * (plan.sharers > 1)
+    drag += CODE_MISS_CYCLES * max(0, code_bytes(costs, plan) - CACHED_CODE_BYTES)
+    drag += SHARING_DRAG * tile.product * (plan.team > 1)
     return TileLoop(Graph("tiles", tuple(nodes)), tiles, tile.product, epilogue, latency, drag)
 
 
@@ -72,7 +84,7 @@ class _Tile:
 
     def __init__(self, costs: TileCosts, plan: Plan, mainloop: Mainloop, machine: Machine) -> None:
         self.costs, self.rate = costs, {name: unit.rate for name, unit in machine.units.items()}
-        self.product = round(costs.steps * mainloop.step)
+        self.product = round(costs.steps * max(mainloop.step, LEAST_STEP_CYCLES))
         self.first_step = machine.units["load"].latency + round(costs.step_bytes / self.rate["load"])
         self.ring_frees = max(0, round(self.product - mainloop.slots * mainloop.step))
         # Stores leave beside the epilogue, which stands still whenever its staging buffers are all in flight.
@@ -113,7 +125,9 @@ class _Tile:
         if costs.ring_bytes:
             may_load.append(Input(f"inputs{own}", "after", 1, round(costs.ring_bytes / self.rate["load"])))
             may_multiply.append(Input(f"inputs{own}", "after", 1))
-        yield Node(f"operands{own}", {"load": costs.steps * costs.step_bytes}, 0, tuple(may_load))
+        yield Node(
+            f"operands{own}", {"load": costs.steps * costs.step_bytes + costs.buffered_bytes}, 0, tuple(may_load)
+        )
         flops = costs.steps * costs.step_flops
         yield Node(f"product{own}", {"tensor": flops}, self.accumulators, tuple(may_multiply), pin)
         if costs.ring_bytes:
@@ -128,12 +142,16 @@ def _epilogue_phases(costs: TileCosts, plan: Plan, spilled: int, rate: dict[str,
     ) / costs.chunks
     # A prefetch asks for a chunk's inputs one chunk early, and for the first one's before the product.
     waiting = (costs.chunks - 1) * max(0.0, READ_CYCLES - chunk_cycles) if plan.prefetch else costs.chunks * READ_CYCLES
-    spill_bytes = SPILL_TRAFFIC * spilled * costs.chunks * plan.sharers
+    # Each chunk frees its accumulators' registers, so only the first ones spill.
+    spill_bytes = SPILL_TRAFFIC * spilled * min(costs.chunks, 2) * plan.team
     stalls = DRAIN_CYCLES + waiting * bool(costs.read_bytes)
+    if costs.buffered_bytes:
+        stalls += (costs.chunks - plan.input_slots) * max(0.0, READ_CYCLES / plan.input_slots - chunk_cycles)
+    staged = costs.store_bytes + costs.ring_bytes + costs.buffered_bytes
     phases: dict[str, dict[str, float]] = {
         "fetch": {"stall": stalls, "read": costs.read_bytes + spill_bytes},
         "arithmetic": {"alu": max(costs.alu, 1), "sfu": costs.sfu},
-        "exchange": {"stall": costs.exchanges * EXCHANGE_CYCLES, "staging": costs.store_bytes + costs.ring_bytes},
+        "exchange": {"stall": costs.exchanges * EXCHANGE_CYCLES, "staging": staged},
     }
     phases = {name: {unit: amount for unit, amount in work.items() if amount} for name, work in phases.items()}
     return {name: work for name, work in phases.items() if work}

@@ -26,7 +26,7 @@ def gemm(body, rows=16384, columns=6144, depth=2048, hints=""):
 
 def first(block, memory, consumers, tile_n):
     plans = planner.feasible_hopper_plans(block, memory, H100)
-    return next(plan for plan in plans if planner.arrangement(plan) == (consumers, 128, tile_n))
+    return next(plan for plan in plans if planner.arrangement(plan) == (consumers, 128, tile_n, 1))
 
 
 def scheduled(body, consumers, tile_n, **sizes):
@@ -59,11 +59,12 @@ def test_each_builtin_block_gets_distinct_plans_that_fit_and_a_proved_schedule(n
             plans = portable_plans(block, memory, H100)
         else:
             plans = planner.hopper_plans(block, memory, H100)
-            assert len({planner.arrangement(plan) for plan in plans}) == len(plans) <= planner.SHORTLIST
+            assert len({planner.arrangement(plan) for plan in plans}) == len(plans) <= planner.SHORTLIST + 2
             for plan in plans:
                 geometry = Geometry(block, plan, memory)
                 assert (
-                    plan.stages >= 2 and plan.stages * geometry.stage_bytes + geometry.staging_bytes < H100.shared_bytes
+                    plan.stages >= 2
+                    and plan.stages * geometry.stage_bytes + geometry.epilogue_bytes < H100.shared_bytes
                 )
         schedule = schedule_block(block, plans[0], memory)
         assert schedule.solution.optimal and not list(violations(schedule.problem, schedule.solution.schedule))
@@ -86,18 +87,24 @@ def test_pruning_by_bounds_keeps_the_ranking_of_solving_everything():
 
 def test_the_arrangement_follows_the_shape_and_the_epilogue():
     assert choice("store(silu(acc))").consumers == "pingpong"
-    assert choice("store(acc * tile(x), dtype=fp32)", depth=256).consumers == "cooperative"
+    assert choice("store(acc * tile(x), dtype=fp32)", depth=256).input_slots
+    assert choice("store(acc)", rows=256, columns=576, depth=16384).split_k > 1
     assert choice("store(acc)", rows=16, columns=4096).consumers == "single"
 
 
-def test_the_shortlist_holds_more_than_one_way_to_arrange_the_consumers():
-    plans = planner.hopper_plans(*gemm("store(silu(acc))", depth=1024), H100)
-    assert [plan.consumers for plan in plans] == ["pingpong", "pingpong", "cooperative"]
+def test_the_shortlist_holds_a_second_way_to_arrange_the_consumers_where_it_comes_close():
+    plans = planner.hopper_plans(*gemm("store(silu(acc))", depth=16384), H100)
+    assert {plan.consumers for plan in plans} == {"pingpong", "cooperative"}
+
+
+def test_only_a_long_epilogue_is_rolled_into_a_loop():
+    assert not first(*gemm("store(acc)"), "pingpong", 192).rolled
+    assert first(*gemm("store(gelu(acc) * tanh(acc))"), "pingpong", 192).rolled
 
 
 def test_a_hint_is_followed_and_the_solver_fills_in_the_rest():
     plan = choice("store(acc + tile(x))", hints=', tile=(128, 256), schedule="cooperative"')
-    assert planner.arrangement(plan) == ("cooperative", 128, 256) and plan.ring_inputs
+    assert planner.arrangement(plan) == ("cooperative", 128, 256, 1) and plan.ring_inputs
 
 
 def test_small_tiles_need_a_deeper_ring_to_cover_a_loads_latency():
