@@ -32,6 +32,10 @@ class Partials:
         tensor = memory.allocate((fields, results, parts) if parts_last else (fields, parts, results), torch.float32)
         return Partials(statistic, tensor.transposed() if parts_last else tensor)
 
+    @property
+    def parts(self) -> int:
+        return self.tensor.shape[1]
+
     def pointer(self, parameters: Parameters) -> tuple[str, str]:
         """The first field's address and the step to the next field. Neither is specialized to the number of rows."""
         pointer = parameters.pointer("partials", self.tensor)

@@ -2,18 +2,25 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from graphlib import TopologicalSorter
-from itertools import groupby
 
 from coda_agent.compiler import maps
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.partials import FIELDS, Partials, step
-from coda_agent.compiler.source import IMPORTS, TYPES, Code, Emitted, Parameters, ceil_div
+from coda_agent.compiler.source import TYPES, Code, Emitted, Parameters, ceil_div, triton_kernel
+from coda_agent.compiler.target import Target
 from coda_agent.primitives import ir
-from coda_agent.primitives.ir import Buffer, Node, Reduction, View
+from coda_agent.primitives.ir import Buffer, Node, Reduction, Vector, View
+from coda_agent.primitives.lanes import padded
 
 # A vector to put in memory, or a whole vector to reduce to partials.
 Job = Buffer | Reduction
+
+WARPS = 8
+TILE = 8192  # the partials that one program has on their way at once
+FEW_PARTS = 32
+PROGRAMS = 128  # about one for each multiprocessor
 
 
 def value_of(job: Job) -> Node:
@@ -37,66 +44,110 @@ def rounds(views: Sequence[View], done: set[Job]) -> Iterator[list[Job]]:
     sorter = TopologicalSorter(waits)
     sorter.prepare()
     while sorter.is_active():
-        ready = sorted(sorter.get_ready(), key=_length)
-        yield from (list(jobs) for _, jobs in groupby(ready, _length))
+        ready = list(sorter.get_ready())
+        yield ready
         done.update(ready)
         sorter.done(*ready)
 
 
-def _length(job: Job) -> int:
-    return math.prod(value_of(job).shape)
+def emit(jobs: Sequence[Job], memory: Memory, partials: dict[Reduction, Partials], target: Target) -> Emitted:
+    """One kernel, in which unrelated jobs have programs of their own. It adds what it writes to `partials`."""
+    parameters, code, grid, first = Parameters(), Code(), 0, ""
+    teams = _related(jobs)
+    for number, team in enumerate(teams):
+        section = _Section(team, memory, partials, parameters)
+        grid += section.programs
+        last = number == len(teams) - 1
+        end = "" if last else parameters.size(parameters.fresh("end"), grid)
+        header = "else" if last else f"{'elif' if number else 'if'} tl.program_id(0) < {end}"
+        with code.under(header) if len(teams) > 1 else nullcontext():
+            section.write(code, f"(tl.program_id(0) - {first})" if first else "tl.program_id(0)")
+        first = end
+    return triton_kernel(code, parameters, grid, target, WARPS)
 
 
-def emit(jobs: Sequence[Job], memory: Memory, partials: dict[Reduction, Partials]) -> Emitted:
-    """One kernel for jobs of one length. The partials that it writes are added to `partials`."""
-    length, nodes = _length(jobs[0]), list(ir.walk(value_of(job) for job in jobs))
-    parts = max((partials[node.attribute].tensor.shape[1] for node in nodes if node.op is ir.REDUCED), default=0)
-    # Few results with many parts each want a deep, narrow tile.
-    lanes, depth = (1, 512) if not value_of(jobs[0]).shape else (32, 64) if parts > 32 else (128, 8)
-    grid = ceil_div(length, lanes)
-    parameters, code = Parameters(), Code()
-    code.add(f"index = tl.program_id(0) * {lanes} + tl.arange(0, {lanes})")
-    code.add(f"inside = index < {parameters.size('length', length)}")
-    names: dict[Node, str] = {}
-    for node in nodes:
-        if node.op is ir.READ:
-            tensor = memory.find(node.attribute.then("reshape", (length,)))
-            expression = f"arithmetic.widen(tl.load({parameters.address('in', tensor, 'index')}, inside))"
-        elif node.op is ir.REDUCED:
-            expression = _finish(code, parameters, partials[node.attribute], depth)
-        else:
-            expression = maps.expression(node, [names[operand] for operand in node.operands], parameters)
-        names[node] = parameters.fresh("v")
-        code.add(f"{names[node]} = {expression}", node.line)
+def _related(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Jobs that have a vector in common, and so a length, go together: it is then computed once."""
+    teams: list[tuple[list[Job], set[Node]]] = []
     for job in jobs:
-        value, line = names[value_of(job)], value_of(job).line
-        if isinstance(job, Buffer):
-            target = memory.find_writable(View(job, job.shape).then("reshape", (length,)))
-            narrowed = f"arithmetic.narrow({value}, {TYPES[job.dtype][1]})"
-            code.add(f"tl.store({parameters.pointer('out', target)} + index, {narrowed}, inside)", line)
+        nodes = {node for node in ir.walk([value_of(job)]) if isinstance(node.type, Vector)}
+        met = [team for team in teams if team[1] & nodes]
+        teams = [team for team in teams if not team[1] & nodes]
+        teams.append(([*(other for team in met for other in team[0]), job], nodes.union(*(team[1] for team in met))))
+    return [team for team, _ in teams]
+
+
+def _lanes(length: int, parts: int) -> int:
+    """The results of one program. Few results with many parts each are spread thin, so that no program takes long."""
+    return 128 if parts <= FEW_PARTS else min(max(padded(length) // PROGRAMS, 4), 32)
+
+
+class _Section:
+    def __init__(
+        self, jobs: Sequence[Job], memory: Memory, partials: dict[Reduction, Partials], parameters: Parameters
+    ) -> None:
+        self.jobs, self.memory, self.partials, self.parameters = jobs, memory, partials, parameters
+        self.nodes, shape = list(ir.walk(map(value_of, jobs))), value_of(jobs[0]).shape
+        self.length = math.prod(shape)
+        parts = max((partials[node.attribute].parts for node in self.nodes if node.op is ir.REDUCED), default=0)
+        self.lanes = _lanes(self.length, parts) if shape else 1
+        self.programs = ceil_div(self.length, self.lanes)
+        self.index, self.inside = parameters.fresh("index"), parameters.fresh("inside")
+
+    def write(self, code: Code, program: str) -> None:
+        parameters, names = self.parameters, dict[Node, str]()
+        code.add(f"{self.index} = {program} * {self.lanes} + tl.arange(0, {self.lanes})")
+        code.add(f"{self.inside} = {self.index} < {parameters.size(parameters.fresh('length'), self.length)}")
+        # Every load starts before the first fold, whose barriers no load could cross.
+        fetched = {node: self.fetch(code, node) for node in self.nodes if node.op in (ir.READ, ir.REDUCED)}
+        for node in self.nodes:
+            if node.op is ir.READ:
+                expression = f"arithmetic.widen({fetched[node]})"
+            elif node.op is ir.REDUCED:
+                expression = self.finish(code, self.partials[node.attribute], fetched[node])
+            else:
+                expression = maps.expression(node, [names[operand] for operand in node.operands], parameters)
+            names[node] = parameters.fresh("v")
+            code.add(f"{names[node]} = {expression}", node.line)
+        for job in self.jobs:
+            code.add(self.store(job, names[value_of(job)], program), value_of(job).line)
+
+    def fetch(self, code: Code, node: Node) -> str:
+        if node.op is ir.READ:
+            tensor = self.memory.find(node.attribute.then("reshape", (self.length,)))
+            loaded = f"tl.load({self.parameters.address('in', tensor, self.index)}, {self.inside})"
         else:
-            partials[job] = Partials.allocate(memory, job.statistic, grid, 1)
-            fields = step(job.statistic, "fold", step(job.statistic, "fields", value, "inside"), 0)
-            code.add(partials[job].store(parameters, fields, "tl.program_id(0)", "0", "None"), line)
-    source = IMPORTS + "\n\n" + code.as_function("@triton.jit", "kernel", parameters.names)
-    return Emitted(source, tuple(parameters.by_key.values()), grid, (("num_warps", 4), ("num_stages", 1)))
+            loaded = self.load(self.partials[node.attribute], "0")
+        name = self.parameters.fresh("fetched")
+        code.add(f"{name} = {loaded}", node.line)
+        return name
 
+    def depth(self, partials: Partials) -> int:
+        return min(padded(max(partials.parts, 1)), TILE // self.lanes)
 
-def _finish(code: Code, parameters: Parameters, partials: Partials, depth: int) -> str:
-    statistic, (fields, identity) = partials.statistic, FIELDS[partials.statistic.name]
-    pointer, field = partials.pointer(parameters)
-    count = parameters.size(f"{pointer}_count", partials.tensor.shape[1])
-    running = parameters.fresh("running")
+    def count(self, partials: Partials) -> str:
+        return self.parameters.size(f"{partials.pointer(self.parameters)[0]}_count", partials.parts)
 
-    def load(parts: str) -> str:
-        address = parameters.address(
-            "partials", partials.tensor, None, f"{parts}[:, None]", "index[None, :]", aligned=False
-        )
-        mask = f"({parts} < {count})[:, None] & inside[None, :]"
+    def load(self, partials: Partials, first: str) -> str:
+        (fields, identity), (_, field) = FIELDS[partials.statistic.name], partials.pointer(self.parameters)
+        parts, results = f"({first} + tl.arange(0, {self.depth(partials)}))[:, None]", f"{self.index}[None, :]"
+        address = self.parameters.address("partials", partials.tensor, None, parts, results, aligned=False)
+        mask = f"({parts} < {self.count(partials)}) & {self.inside}[None, :]"
         return f"statistics.load_fields({address}, {field}, {mask}, {fields}, {maps.literal(identity)})"
 
-    code.add(f"parts = tl.arange(0, {depth})")
-    code.add(f"{running} = {load('parts')}")
-    with code.under(f"for first in range({depth}, {count}, {depth})"):
-        code.add(f"{running} = {step(statistic, 'merge', running, load('(first + parts)'))}")
-    return step(statistic, "result", step(statistic, "fold", running, 0))
+    def finish(self, code: Code, partials: Partials, running: str) -> str:
+        statistic, depth = partials.statistic, self.depth(partials)
+        if partials.parts > depth:
+            first = self.parameters.fresh("first")
+            with code.under(f"for {first} in range({depth}, {self.count(partials)}, {depth})"):
+                code.add(f"{running} = {step(statistic, 'merge', running, self.load(partials, first))}")
+        return step(statistic, "result", step(statistic, "fold", running, 0))
+
+    def store(self, job: Job, value: str, program: str) -> str:
+        if isinstance(job, Buffer):
+            target = self.memory.find_writable(View(job, job.shape).then("reshape", (self.length,)))
+            narrowed = f"arithmetic.narrow({value}, {TYPES[job.dtype][1]})"
+            return f"tl.store({self.parameters.pointer('out', target)} + {self.index}, {narrowed}, {self.inside})"
+        self.partials[job] = Partials.allocate(self.memory, job.statistic, self.programs, 1)
+        fields = step(job.statistic, "fold", step(job.statistic, "fields", value, self.inside), 0)
+        return self.partials[job].store(self.parameters, fields, program, "0", "None")

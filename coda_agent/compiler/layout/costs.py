@@ -74,7 +74,7 @@ def conversion_cycles(source: Layout, target: Layout, itemsize: int) -> int:
 
 @cache
 def cheapest_route(source: Layout, target: Layout, itemsize: int = WORD_BYTES) -> Route:
-    """Where several bits are traded, rounds of shuffles that trade one each compete with a pass through shared memory."""
+    """Where several bits are traded, a round of shuffles for each competes with one pass through shared memory."""
     if source == target:
         return Route((source,), itemsize)
     steps = [source]
