@@ -249,8 +249,27 @@ def test_the_loss_of_smollm2_matches():
     assert error(got.loss, want) < 1e-5
 
 
-def test_a_transformers_that_renames_the_cache_is_refused(monkeypatch):
+def test_a_transformers_with_an_unknown_name_for_the_cache_is_refused(monkeypatch):
     model = tiny()
-    monkeypatch.setattr(type(model.model.layers[0]), "forward", lambda self, hidden_states, cache=None: hidden_states)
+    monkeypatch.setattr(type(model.model.layers[0]), "forward", lambda self, hidden_states, past=None: hidden_states)
     with pytest.raises(InputError, match="passes a layer its cache"):
         nn.fuse(model)
+
+
+def test_hub_kernels_are_off_while_the_model_is_fused(monkeypatch):
+    model = tiny()
+    norm = model.model.layers[0].input_layernorm
+
+    def set_use_kernels(self, use_kernels):
+        self._use_kernels, norm.forward = use_kernels, torch.tanh
+
+    def reset_kernels(self):
+        self._use_kernels = False
+        del norm.forward
+        return True
+
+    for method in (set_use_kernels, reset_kernels):
+        monkeypatch.setattr(type(model), method.__name__, method, raising=False)
+    model.set_use_kernels(True)
+    assert linear_flops(nn.fuse(nn.fuse(model))) == 0
+    assert nn.unfuse(model).use_kernels and norm.forward is torch.tanh

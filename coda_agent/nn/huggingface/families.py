@@ -1,6 +1,7 @@
 """The architectures that we know, and whether a module still computes what its architecture says."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,12 @@ FAMILIES = (
     _family("Qwen2", window_on="attention"),
     _family("Qwen3", window_on="attention", head_norms=True),
 )
+
+
+def cache_argument() -> str | None:
+    """The name under which this transformers passes a layer its cache, if we know it. It changed in 5.24."""
+    signatures = [inspect.signature(family.layer.forward).parameters for family in FAMILIES]
+    return next((name for name in ("cache", "past_key_values") if all(name in some for some in signatures)), None)
 
 
 def family_of(module: nn.Module) -> Family | None:

@@ -20,6 +20,8 @@ from coda_agent.nn.huggingface.families import Family
 from coda_agent.nn.layers import after_attention, before_attention, rms_norm
 from coda_agent.nn.loss import Options, divided_loss, linear_cross_entropy
 
+CACHE = families.cache_argument() or "past_key_values"
+
 
 def layer_forward(
     self: Any,
@@ -33,11 +35,12 @@ def layer_forward(
 ) -> Tensor:
     family, attention, mlp = families.family_of(self), self.self_attn, self.mlp
     assert family is not None
+    cache = kwargs.pop(CACHE, past_key_values)
     kwargs = {**kwargs, "position_ids": position_ids, "use_cache": use_cache}
     obstacle = families.layer_obstacle(self, family) or _call_obstacle(attention, position_embeddings[0], kwargs)
     if obstacle:
         _warn(f"a {family.layer.__name__} runs unfused: {obstacle}")
-        passed = {"past_key_values": past_key_values, "position_embeddings": position_embeddings, **kwargs}
+        passed = {CACHE: cache, "position_embeddings": position_embeddings, **kwargs}
         return family.layer.forward(self, hidden_states, attention_mask, **passed)
 
     q, k, v, out = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
@@ -53,8 +56,9 @@ def layer_forward(
     eps = self.input_layernorm.variance_epsilon
 
     stream, queries, keys, values = before_attention(hidden_states, before, cos, sin, eps)
-    if past_key_values is not None:
-        keys, values = past_key_values.update(keys, values, attention.layer_idx)
+    if cache is not None:
+        shared = {"kwargs": kwargs} if CACHE == "cache" else {}  # a paged cache edits attention's arguments
+        keys, values = cache.update(keys, values, attention.layer_idx, **shared)
     attended = _attend(family, attention, queries, keys, values, attention_mask, **kwargs)
     return after_attention(attended.flatten(2), stream, after, eps)
 
@@ -111,7 +115,7 @@ def causal_lm_forward(
         "input_ids": input_ids,
         "attention_mask": attention_mask,
         "position_ids": position_ids,
-        "past_key_values": past_key_values,
+        CACHE: kwargs.pop(CACHE, past_key_values),
         "inputs_embeds": inputs_embeds,
         "use_cache": use_cache,
     }
@@ -126,12 +130,8 @@ def causal_lm_forward(
     if targets is None:
         targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     loss = self.lm_head(hidden, targets.reshape(hidden.shape[:-1]), ignore_index=ignore_index, count=count)
-    output = CausalLMOutputWithPast(
-        loss=loss,
-        past_key_values=outputs.past_key_values,
-        hidden_states=outputs.hidden_states,
-        attentions=outputs.attentions,
-    )
+    passed = {name: getattr(outputs, name) for name in (CACHE, "hidden_states", "attentions")}
+    output = CausalLMOutputWithPast(loss=loss, **passed)
     if self.config.return_dict if return_dict is None else return_dict:
         return output
     return (loss, None, *output.to_tuple()[1:])  # the logits' place is kept

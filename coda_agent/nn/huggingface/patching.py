@@ -1,11 +1,10 @@
 """Gives a model's modules our `forward` methods, and takes them back. No class is changed."""
 
-import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -18,6 +17,7 @@ Forward = Callable[..., Any]
 # A part of a model, the methods that fuse it, and what prevents that.
 Part = tuple[nn.Module, dict[nn.Module, Forward], str]
 
+HAD_HUB_KERNELS = "_coda_had_hub_kernels"
 FORWARDS: tuple[Forward, ...] = (layer_forward, norm_forward, head_forward, causal_lm_forward)
 for _forward in FORWARDS:
     _forward.__name__ = "forward"  # a method is pickled by name, so a pickled model loads as the original
@@ -25,13 +25,17 @@ for _forward in FORWARDS:
 
 def fuse(model: nn.Module, loss: bool) -> None:
     names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
-    parts = [part for module in names for part in _parts(module, loss)]
-    if not parts:
+    if not any(part for module in names for part in _parts(module, loss)):
         raise InputError(f"cannot fuse a {type(model).__name__}: it holds no Llama, Mistral, Qwen2 or Qwen3 model")
     # Under another name the cache would reach attention unused, and `generate` would be silently wrong.
-    if any("past_key_values" not in inspect.signature(family.layer.forward).parameters for family in families.FAMILIES):
-        raise InputError("`fuse` does not know how this transformers passes a layer its cache: install 5.17")
-    unfuse(model)
+    if not families.cache_argument():
+        raise InputError("`fuse` does not know how this transformers passes a layer its cache: install 5.17 to 5.27")
+    _restore_forwards(model)
+    for module in names:
+        # Kernels from the Hub, which are on by default in 5.27, take the norms' `forward` at every change of mode.
+        if getattr(module, "use_kernels", False) and hasattr(type(module), "reset_kernels"):
+            vars(module)[HAD_HUB_KERNELS] = cast(Any, module).reset_kernels()
+    parts = [part for module in names for part in _parts(module, loss)]
     left = defaultdict(list)
     for part, methods, obstacle in parts:
         if obstacle:
@@ -44,6 +48,13 @@ def fuse(model: nn.Module, loss: bool) -> None:
 
 
 def unfuse(model: nn.Module) -> None:
+    _restore_forwards(model)
+    for module in model.modules():
+        if vars(module).pop(HAD_HUB_KERNELS, False):
+            cast(Any, module).set_use_kernels(True)
+
+
+def _restore_forwards(model: nn.Module) -> None:
     for module in model.modules():
         if any(families.runs(module, forward) for forward in FORWARDS):
             del module.forward
