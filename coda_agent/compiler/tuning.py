@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 import triton
 
-from coda_agent.compiler import binaries, cache, planner
+from coda_agent.compiler import binaries, cache
 from coda_agent.compiler.executable import Executable, Launch, capturing, device_of
 from coda_agent.compiler.lowering import candidate_plans, lower_with, lower_within_budget
+from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.sizes import block_class
 from coda_agent.compiler.source import Emitted
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Argument, Program
@@ -64,8 +66,7 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
     entries, untimed = {}, []
     for launch in draft.launches:
         if launch.block is not None and len(candidates[launch.block]) > 1 and _worth_tuning(launch):
-            block = program.blocks[launch.block]
-            sizes = (block.batch, planner.size_class(block), block.width, [term.left.shape[2] for term in block.terms])
+            sizes = block_class(program.blocks[launch.block], Memory(arguments))
             key = (launch.source, candidates[launch.block], sizes, target, triton.__version__)
             entries[launch.block] = cache.entry("tuning", key, ".txt")
             untimed += [] if entries[launch.block].exists() else [launch.block]
