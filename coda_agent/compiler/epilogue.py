@@ -62,6 +62,8 @@ class Epilogue:
         for sink in sorted(sinks, key=lambda sink: order[sink.value]):
             if isinstance(sink, Store):
                 self.store(sink, self.whole(sink.value))
+            elif self.plan.chunk < self.plan.tile_n and (picked := self.picked(sink)):
+                self.pick(sink, *picked)
             else:
                 self.reduce(sink, self.whole(sink.value))
 
@@ -307,6 +309,35 @@ class Epilogue:
             fields = running
         folded = self.fold_threads(self.after if by_row else self.body, reduction, Value(fields, frame))
         self.partials[reduction] = (self.store_rows if by_row else self.store_columns)(reduction, folded)
+
+    def picked(self, reduction: Reduction) -> tuple[Node, Node] | None:
+        """The tile and the label of a `row_sum(where(column_index() == label, tile, 0))`, which is what `pick` is."""
+        if (reduction.statistic.name, reduction.axis, reduction.value.op.name) != ("sum", "row", "where"):
+            return None
+        chosen, tile, other = reduction.value.operands
+        if chosen.op.name != "equal" or other.op is not ir.CONSTANT or other.attribute != 0:
+            return None
+        columns, label = chosen.operands
+        by_label = columns.op is ir.COLUMN_INDEX and label.kind == "int" and label.width is None
+        unpadded = tile in self.placement.anchored and self.placement.of(tile).period == 1
+        return (tile, label) if by_label and unpadded else None
+
+    def pick(self, reduction: Reduction, tile: Node, label: Node) -> None:
+        """Each row keeps the chunk with its label, at one instruction an element. Only that one is searched."""
+        frame, line = Frame(self.placement.of(tile), self.layout_of(reduction.value)), reduction.value.line
+        count, columns = self.count(frame), frame.lanes.count(self.plan.tile_n)
+        value, wanted = self.within(tile, frame), self.within(label, frame)
+        place = self.name(self.before, "place", f"{wanted} - column_tile * {columns}", line)
+        kept = self.parameters.fresh("kept")
+        self.body.add(
+            f"{kept} = {value} if chunk == 0 else tl.where({place} >= chunk * {count}, {value}, {kept})", line
+        )
+        inside = f"({place} >= 0) & ({place} < {columns}) & ({wanted} < {self.width(frame)})"
+        lane = self.name(self.after, "lane", f"tl.where({inside}, {place} % {count}, -1)", line)
+        fields = step(reduction.statistic, "fields", kept, f"{self.lanes(frame)}[None, :] == {lane}")
+        fields = self.name(self.after, "fields", self.fold_chunk(reduction, fields), line)
+        folded = self.fold_threads(self.after, reduction, Value(fields, frame))
+        self.partials[reduction] = self.store_rows(reduction, folded)
 
     def store_rows(self, reduction: Reduction, fields: Value) -> Partials:
         partials = Partials.allocate(self.memory, reduction.statistic, self.column_tiles, self.block.rows)

@@ -6,7 +6,7 @@ from coda_agent.compiler.epilogue import Epilogue, Frame, Value
 from coda_agent.compiler.memory import LINE_BYTES, TMA_ALIGNMENT, Memory, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.portable.operands import MAX_BOX, descriptor
-from coda_agent.compiler.source import TYPES, Code, Parameters
+from coda_agent.compiler.source import Code, Parameters
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block, Node, Store, Tile
 
@@ -56,8 +56,7 @@ class DescriptorEpilogue(PointerEpilogue):
     def store(self, store: Store, value: Value) -> None:
         target = self.memory.find_writable(store.target)
         if place := TMA_OUT and self.box("out", target, value.frame):
-            narrowed = f"arithmetic.narrow({value.name}, {TYPES[target.dtype][1]})"
-            self.body.add(f"portable.send({place}, {narrowed})", store.value.line)
+            self.body.add(f"portable.send({place}, {self.narrowed(store, value).name})", store.value.line)
         else:
             super().store(store, value)
 

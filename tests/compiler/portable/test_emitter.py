@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from coda_agent.compiler import Target
-from tests.compiler.cases import CASES, assert_matches_meaning
+from coda_agent.compiler.plan import Plan
+from tests.compiler.cases import CASES, assert_matches_meaning, epilogue
 from tests.compiler.test_targets import drafted
 
 LARGE = {"M": 2309, "N": 4104, "K": 328}  # more of the largest tiles than an H100 has multiprocessors
@@ -17,9 +18,23 @@ def test_descriptors_and_chunks_compute_the_meaning(name):
     assert_matches_meaning(case.source, case.arguments(LARGE, dtype, "cuda"), "portable")
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "groups_of_24", "narrow_and_wide_stores"])
+def test_an_epilogue_in_chunks_computes_the_meaning(name):
+    arguments = CASES[name].arguments({"M": 131, "N": 139, "K": 7}, torch.float32)
+    assert_matches_meaning(CASES[name].source, arguments, plans={0: Plan("portable", 256, 128, 16, 32, 1)})
+
+
+def test_a_label_past_the_last_column_picks_nothing_from_the_tiles_overhang():
+    lines = "y = row_sum(where(column_index() == per_row(at) - 5, acc + 1, 0))", "return y"
+    case = epilogue(*lines, inputs="at: int64[M] below 80")
+    arguments = case.arguments({"M": 200, "N": 41, "K": 7}, torch.float32)
+    executable = assert_matches_meaning(case.source, arguments, plans={0: Plan("portable", 256, 64, 16, 16, 1)})
+    assert "kept0" in executable.launches[0].source
+
+
 @pytest.mark.parametrize(("name", "instruction"), [("sm_90", "wgmma.mma_async"), ("sm_100", "tcgen05")])
 def test_with_tma_a_large_product_is_persistent_and_starts_early(name, instruction):
-    case, target = CASES["fp32_tile"], Target.named(name)
+    case, target = CASES["k_major"], Target.named(name)
     executable = drafted(case.source, case.arguments(LARGE), target, "portable")
     (launch,), (compiled,) = executable.launches, executable.compiled()
     assert launch.work.grid == target.multiprocessors
