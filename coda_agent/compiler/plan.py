@@ -29,7 +29,6 @@ class Plan:
     staging: int = 2  # each consumer's buffers for TMA stores
     multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
     rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
-    trial: str = ""
 
     @property
     def team(self) -> int:

@@ -13,8 +13,6 @@ _MARKED = re.compile(r"// coda: (\w+) (\d+)\n(.*?)// coda: end\n", re.DOTALL)
 _WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)(k16\S+) \{([^}]*)\}, (%rd\d+), (%rd\d+), ([^;]*);")
 _ARRIVE = re.compile(r"(@%p\d+ )?mbarrier\.arrive\S*\.b64 _, \[([^\]]+)\];")
 _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::(?:cluster|cta)(\.global\S+) ([^;]*);")
-_TMA = re.compile(r"(cp\.async\.bulk\.tensor\S+) ([^;]*);")
-_EVICT_FIRST = 0x12F0000000000000
 _TENSOR_MAP = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
 _BODY = re.compile(r"^\{\n", re.MULTILINE)
 
@@ -65,11 +63,6 @@ def _multicast(code: str, size: int) -> str:
         return f"{load[1]}.shared::cluster{load[2]}.multicast::cluster {load[3]}, {2**size - 1};"
 
     return _replaced(_TMA_LOAD, to_all, code)
-
-
-def _streaming(code: str, _: int) -> str:
-    """What TMA moves here is the first to leave the L2 cache."""
-    return _replaced(_TMA, lambda copy: f"{copy[1]}.L2::cache_hint {copy[2]}, {_EVICT_FIRST};", code)
 
 
 def _arrive_everywhere(code: str, size: int) -> str:
@@ -124,6 +117,5 @@ def _replaced(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], s
 
 
 _RULES = {
-    rule.__name__.lstrip("_"): rule
-    for rule in (_cluster, _meet, _streaming, _multicast, _arrive_everywhere, _publish, _one_wgmma)
+    rule.__name__.lstrip("_"): rule for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _one_wgmma)
 }

@@ -25,7 +25,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from coda_agent.compiler.device import arithmetic, cluster, hopper, marks, overlap, statistics, tiles
+from coda_agent.compiler.device import arithmetic, cluster, hopper, overlap, statistics, tiles
 """
 
 
@@ -88,7 +88,7 @@ class _Writer:
         if plan.input_slots and geometry.tma_inputs:
             own["arrivals"] = f"hopper.barriers({plan.input_slots}, 1)"
             for node, item in geometry.tma_inputs.items():
-                shape = f"{plan.input_slots}, {plan.rows}, {item.lanes}"
+                shape = f"{plan.input_slots}, {plan.rows}, {item.lanes}, {self.epilogue.swizzle(node)}"
                 own[self.epilogue.input_names[node]] = f"hopper.allocate({TYPES[item.tensor.dtype][1]}, {shape})"
         return shared, own
 
@@ -123,9 +123,7 @@ class _Writer:
         if self.split:
             code.add(f"tile = {first} // {self.cluster}")
         with nullcontext() if self.split else code.under(f"for tile in range({first}, tile_count, {stride})"):
-            code.add(
-                f"batch, row_tile, column_tile = {'tiles' if 'straight' in self.plan.trial else 'hopper'}.locate(tile, row_tiles, column_tiles, group)"
-            )
+            code.add("batch, row_tile, column_tile = hopper.locate(tile, row_tiles, column_tiles, group)")
             yield
 
     def step_range(self, steps: str) -> tuple[str, str]:
@@ -181,7 +179,7 @@ class _Writer:
             with code.under(f"for share in gl.static_range({plan.sharers})"):
                 row, strip = f"row + share * {plan.rows}", f"column_tile * {geometry.chunks} + chunk"
                 for node, item in geometry.tma_inputs.items():
-                    source = self.epilogue.source(item, row, strip)
+                    source = self.epilogue.source(node, row, strip)
                     code.add(f"hopper.fetch({source}, landed, rights0, {geometry.ring_box(item, 'share')})", node.line)
 
     def consumer(self) -> Code:
@@ -224,7 +222,7 @@ class _Writer:
         code.add(f"spare = (taken + {wanted}) % {self.plan.input_slots}")
         code.add(f"mbarrier.expect(arrivals.index(spare), {geometry.input_bytes})")
         for node, item in geometry.tma_inputs.items():
-            source, memory = self.epilogue.source(item, row, strip), self.epilogue.input_names[node]
+            source, memory = self.epilogue.source(node, row, strip), self.epilogue.input_names[node]
             code.add(f"hopper.fetch({source}, arrivals.index(spare), {memory}, spare)", node.line)
 
     def begin_pass(self, code: Code, share: str) -> None:
@@ -305,11 +303,7 @@ class _Writer:
                     part = f"mine[{index * geometry.chunks} + chunk]"
                     code.add(f"acc{index} = {part}")
                 code.extend(epilogue.body)
-                if "evict" in plan.trial:
-                    code.add("marks.begin('streaming', 0)")
                 code.extend(epilogue.sends)
-                if "evict" in plan.trial:
-                    code.add("marks.end()")
             code.extend(epilogue.after)
             if geometry.passes > 1:
                 code.add(f"mine = parts[{each}:]")

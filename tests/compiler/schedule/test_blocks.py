@@ -93,7 +93,7 @@ def test_the_arrangement_follows_the_shape_and_the_epilogue():
 
 
 def test_the_shortlist_holds_a_second_way_to_arrange_the_consumers_where_it_comes_close():
-    plans = planner.hopper_plans(*gemm("store(silu(acc))", depth=16384), H100)
+    plans = planner.hopper_plans(*gemm("store(acc)", rows=4096, columns=4096, depth=8192), H100)
     assert {plan.consumers for plan in plans} == {"pingpong", "cooperative"}
 
 
