@@ -11,7 +11,8 @@ from coda_agent.tasks import builtin_names
 @pytest.mark.parametrize("name", builtin_names())
 def test_a_planted_mistake_is_rejected_unless_it_changes_nothing(name):
     study = Study(name)
-    outcomes = [study.try_program(mutant) for mutant in random.Random(name).sample(study.program_mutants(), 3)]
+    mutants = study.program_mutants()
+    outcomes = [study.try_program(mutant) for mutant in random.Random(name).sample(mutants, min(3, len(mutants)))]
     assert [outcome for outcome in outcomes if not outcome.caught_by and not outcome.harmless] == []
     assert "algebra" in {outcome.caught_by for outcome in outcomes}
 
