@@ -97,6 +97,7 @@ def _advice(profile: Profile) -> Iterator[str]:
         share = (launch.time_us or launch.roofline_us) / (profile.time_us or 1)
         if share >= _WORTH_ADVICE:
             yield from (f"Line {launch.line}: {tip}" for tip in _launch_advice(launch, share, has_product))
+        yield from launch.conversions
 
 
 def _launch_advice(launch: Launch, share: float, has_product: bool) -> Iterator[str]:

@@ -9,8 +9,11 @@ from functools import partial
 from torch import Tensor
 
 from coda_agent.compiler import Executable
+from coda_agent.compiler.executable import Launch as LoweredLaunch
+from coda_agent.compiler.layout.report import describe_conversions
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.schedule.blocks import schedule_block
+from coda_agent.compiler.source import Emitted
 from coda_agent.evaluator.cases import copies
 from coda_agent.evaluator.machine import Machine
 from coda_agent.evaluator.rivals import Function
@@ -37,6 +40,7 @@ def estimate(executable: Executable, sizes: Sizes, arguments: Sequence[Argument]
                 **{name: getattr(launch, name) for name in ("name", "line", "kind", "backend", "reason")},
                 plan=str(launch.plan or ""),
                 epilogue=_epilogue_note(executable, launch.block, arguments),
+                conversions=_conversions(executable, launch),
                 flops=launch.flops,
                 bytes=launch.bytes,
                 roofline_us=max(compute_us, memory_us),
@@ -122,6 +126,12 @@ def _cold_sets(arguments: Sequence[Argument], share: float, roofline: Roofline) 
     size = max(1, _size(arguments))
     count = min(_MOST_COPIES, math.ceil(2 * roofline.cache_bytes / max(1, share * size)), 1 + _COPIED_BYTES // size)
     return [arguments, *(copies(arguments) for _ in range(count - 1))]
+
+
+def _conversions(executable: Executable, launch: LoweredLaunch) -> tuple[str, ...]:
+    if launch.block is None or not isinstance(launch.work, Emitted) or not launch.work.layouts:
+        return ()
+    return tuple(describe_conversions(launch.work.layouts, executable.program.blocks[launch.block]))
 
 
 def _in_turn(runs: Sequence[Run]) -> Run:

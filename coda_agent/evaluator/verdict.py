@@ -28,7 +28,10 @@ class Failure(_Value):
 
 
 class Launch(_Value):
-    """`time_us` is there only if it was measured. `epilogue` says whether it hides under the next product."""
+    """`time_us` is there only if it was measured. `epilogue` says whether it hides under the next product.
+
+    `conversions` has a sentence for each change of register layout that the program forces.
+    """
 
     name: str
     line: int
@@ -46,6 +49,7 @@ class Launch(_Value):
     shared_bytes: int | None = None
     serialized_wgmma: bool = False
     epilogue: str = ""
+    conversions: tuple[str, ...] = ()
 
 
 class Profile(_Value):

@@ -16,8 +16,8 @@ STEP = gl.constexpr(64)  # of K: one 128-byte swizzled row
 
 
 @gluon.constexpr_function
-def swizzled(columns, bits, rank=2):
-    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank)
+def swizzled(columns, bits, swizzle):
+    return gl.NVMMASharedLayout(min(swizzle, columns * bits // 8), bits, 2)
 
 
 @gluon.constexpr_function
@@ -36,8 +36,15 @@ def log2(number):
 
 
 @gluon.jit
-def allocate(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr = STEP):
-    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], swizzled(COLUMNS, dtype.primitive_bitwidth))
+def allocate(
+    dtype: gl.constexpr,
+    SLOTS: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr = STEP,
+    SWIZZLE: gl.constexpr = 128,
+):
+    LAYOUT: gl.constexpr = swizzled(COLUMNS, dtype.primitive_bitwidth, SWIZZLE)
+    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], LAYOUT)
 
 
 @gluon.jit
@@ -49,11 +56,11 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def box(memory, index, dtype: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+def box(memory, index, dtype: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, SWIZZLE: gl.constexpr = 128):
     """One box of an allocation that is seen as a row of equal boxes."""
     BITS: gl.constexpr = dtype.primitive_bitwidth
     COUNT: gl.constexpr = boxes_in(memory.shape, memory.dtype, ROWS * COLUMNS * BITS)
-    return reinterpret(memory, dtype, [COUNT, ROWS, COLUMNS], swizzled(COLUMNS, BITS)).index(index)
+    return reinterpret(memory, dtype, [COUNT, ROWS, COLUMNS], swizzled(COLUMNS, BITS, SWIZZLE)).index(index)
 
 
 @gluon.jit
@@ -62,7 +69,8 @@ def descriptor_box(memory, index, descriptor):
     COLUMNS: gl.constexpr = descriptor.block_type.shape[2]
     BITS: gl.constexpr = descriptor.dtype.primitive_bitwidth
     COUNT: gl.constexpr = boxes_in(memory.shape, memory.dtype, ROWS * COLUMNS * BITS)
-    return reinterpret(memory, descriptor.dtype, [COUNT, 1, ROWS, COLUMNS], swizzled(COLUMNS, BITS, 3)).index(index)
+    LAYOUT: gl.constexpr = descriptor.layout
+    return reinterpret(memory, descriptor.dtype, [COUNT, 1, ROWS, COLUMNS], LAYOUT).index(index)
 
 
 @gluon.jit
@@ -191,23 +199,11 @@ def all_chunks(pieces, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def split_across_threads(x, HALF: gl.constexpr):
-    """`tiles.split`, where a head's halves are in different threads: first give each thread whole heads."""
-    return tiles.split(gl.convert_layout(x, gl.BlockedLayout([1, 2 * HALF], [16, 2], [4, 1], [1, 0])), HALF)
-
-
-@gluon.jit
-def spread(statistic, wide):
-    members = tiles.groups(wide, wide.shape[1] // statistic.shape[1])
-    statistic = gl.convert_layout(statistic, gl.SliceLayout(2, members.type.layout))
-    return gl.convert_layout(tiles.spread(statistic, wide), wide.type.layout)
-
-
-@gluon.jit
 def send(descriptor, batch, row, column, value, staging, sent):
     """Store a tile by TMA, through this consumer's staging buffers in turn. `sent` counts the boxes so far."""
     ROWS: gl.constexpr = descriptor.block_type.shape[1]
     COLUMNS: gl.constexpr = descriptor.block_type.shape[2]
+    SWIZZLE: gl.constexpr = descriptor.layout.swizzle_byte_width
     BUFFERS: gl.constexpr = staging.shape[0]
     PER_BUFFER: gl.constexpr = staging.shape[2] * 16 // (COLUMNS * descriptor.dtype.primitive_bitwidth)
     parts = chunks(value, COLUMNS)
@@ -215,7 +211,7 @@ def send(descriptor, batch, row, column, value, staging, sent):
         index = (sent & BUFFERS - 1) * PER_BUFFER
         tma.store_wait(BUFFERS - 1)
         barrier()
-        box(staging, index, descriptor.dtype, ROWS, COLUMNS).store(parts[part])
+        box(staging, index, descriptor.dtype, ROWS, COLUMNS, SWIZZLE).store(parts[part])
         hopper.fence_async_shared()
         barrier()
         async_store(descriptor, [batch, row, column + part * COLUMNS], descriptor_box(staging, index, descriptor))

@@ -221,7 +221,7 @@ class _Writer:
         )
         code.add(f"spare = (taken + {wanted}) % {self.plan.input_slots}")
         code.add(f"mbarrier.expect(arrivals.index(spare), {geometry.input_bytes})")
-        for node, item in geometry.tma_inputs.items():
+        for node in geometry.tma_inputs:
             source, memory = self.epilogue.source(node, row, strip), self.epilogue.input_names[node]
             code.add(f"hopper.fetch({source}, arrivals.index(spare), {memory}, spare)", node.line)
 

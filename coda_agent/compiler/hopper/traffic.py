@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from coda_agent.compiler.epilogue import Frame, Value
 from coda_agent.compiler.hopper.epilogue import HopperEpilogue
-from coda_agent.compiler.hopper.geometry import Geometry, TmaInput
+from coda_agent.compiler.hopper.geometry import Geometry
 from coda_agent.compiler.source import TYPES, Code, Parameters
 from coda_agent.primitives.ir import Node, Store
 
@@ -20,9 +20,10 @@ class TmaEpilogue(HopperEpilogue):
         self.sends = Code()
         self.input_names = {node: f"inputs{index}" for index, node in enumerate(geometry.tma_inputs)}
 
-    def source(self, item: TmaInput, row: str, strip: str) -> str:
+    def source(self, node: Node, row: str, strip: str) -> str:
         """A descriptor and coordinates for one chunk of an input."""
-        descriptor = self.parameters.descriptor("in", item.tensor, (self.plan.rows, item.lanes))
+        item = self.geometry.tma_inputs[node]
+        descriptor = self.parameters.descriptor("in", item.tensor, (self.plan.rows, item.lanes), self.swizzle(node))
         column = f"({strip}) * {item.lanes}" + f" % {item.tensor.shape[-1]}" * item.repeats
         return f"{descriptor}, batch, {row}, {column}"
 
@@ -34,7 +35,7 @@ class TmaEpilogue(HopperEpilogue):
         if item and item.lanes == self.count(frame):
             box = f"{self.input_names[node]}.index(slot)"
             if self.plan.ring_inputs:
-                shape = f"{TYPES[item.tensor.dtype][1]}, {self.plan.rows}, {item.lanes}"
+                shape = f"{TYPES[item.tensor.dtype][1]}, {self.plan.rows}, {item.lanes}, {self.swizzle(node)}"
                 box = f"hopper.box(rights0, {self.geometry.ring_box(item, 'FIRST_SHARE')}, {shape})"
             return self.name(self.landed, "landed", f"{box}.load({frame.layout})", node.line)
         if not self.plan.prefetch:
@@ -54,7 +55,8 @@ class TmaEpilogue(HopperEpilogue):
             super().store(store, value)
             return
         target = self.memory.find_writable(store.target).in_batches(self.block.batch)
-        descriptor = self.parameters.descriptor("out", target, (self.plan.rows, self.geometry.store_boxes[store]))
+        box = self.plan.rows, self.geometry.store_boxes[store]
+        descriptor = self.parameters.descriptor("out", target, box, self.swizzle(store))
         tile = self.narrowed(store, value).name
         place = f"batch, row, strip * {self.count(value.frame)}"
         self.sends.add(f"sent = hopper.send({descriptor}, {place}, {tile}, staging, sent)", store.value.line)
