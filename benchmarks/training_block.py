@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from training_common import DEVICE, Run, Sizes, breakdown, compile_by_running, errors, race, sized
+from training_common import DEVICE, Programs, Run, Sizes, errors, programs_of, race, sized
 
 from coda_agent import nn
 
@@ -94,22 +95,21 @@ def contenders(width: int) -> dict[str, Run]:
     }
 
 
+def programs(width: int) -> Programs:
+    return programs_of(contenders(width)["ours"])
+
+
 def prepare(width: int, *names: str) -> None:
-    compile_by_running(*(contenders(width)[name] for name in names))
+    for name in names:
+        contenders(width)[name]()
 
 
-def measure(width: int) -> dict[str, object]:
-    times = race(contenders(width), rounds=8, burst=0.15, graphed=True)
-    ms = {name: timing["ms"] for name, timing in times.items()}
-    return {
-        "times": times,
-        "speedup_over_compile": min(ms["compile"], ms["compile-concatenated"]) / ms["ours"],
-        "ours_over_bare": ms["ours"] / ms["bare"],
-    }
-
-
-def profile(width: int) -> dict[str, object]:
-    return {name: breakdown(contenders(width)[name], 9) for name in ("ours", "bare")}
+def measure(width: int) -> dict[str, dict[str, Any]]:
+    """Eager is timed apart. It draws less power, which would speed up whatever came next."""
+    runs = dict(contenders(width))
+    eager = {"eager": runs.pop("eager")}
+    times = race(runs, rounds=8, burst=0.3, graphed=True)
+    return times | race(eager, rounds=2, burst=0.2, graphed=True)
 
 
 def measure_errors(width: int) -> dict[str, object]:

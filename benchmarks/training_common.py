@@ -1,22 +1,26 @@
-"""What the parts of the training benchmark share: sizes, clocks, memory, profiles and errors."""
+"""What the parts of the training benchmark share: sizes, compiling ahead, clocks, memory and errors."""
 
 import gc
+import math
+import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib import metadata
+from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from coda_agent.compiler import Kernel
+from coda_agent.compiler import Kernel, Target, lower, precompile
 from coda_agent.evaluator import timer
-from coda_agent.nn import launching
+from coda_agent.primitives import parse, verify
 
 Run = Callable[[], object]
+Programs = list[tuple[str, list[Any], Target]]  # each one's source, arguments without memory, and GPU
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -40,17 +44,34 @@ def sized(real: Sizes) -> Sizes:
 
 
 def machine() -> dict[str, str]:
-    versions = {name: metadata.version(name) for name in ("torch", "triton", "transformers")}
+    versions = {name: metadata.version(name) for name in ("torch", "triton", "transformers", *["liger-kernel"] * GPU)}
     return {"device": torch.cuda.get_device_name() if GPU else "cpu", **versions}
 
 
-def compile_by_running(*runs: Run) -> None:
-    """Other processes share the GPU meanwhile, so our kernels are tuned only when they next run."""
-    with mock.patch.object(launching, "Kernel", partial(Kernel, tune=False)):
+def programs_of(*runs: Run) -> Programs:
+    """The programs that these calls would launch. None is compiled or run."""
+    found = {}
+
+    def executable(kernel: Kernel, *arguments: Any) -> object:
+        blanks = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+            for x in arguments
+        ]
+        found[kernel.source, repr(blanks)] = kernel.source, blanks, Target.of(DEVICE)
+        views = verify(parse(kernel.source), arguments).outputs
+        outputs = tuple(torch.zeros(view.shape, dtype=view.dtype, device=DEVICE) for view in views)
+        return SimpleNamespace(run=lambda *_, **__: outputs)
+
+    with mock.patch.object(Kernel, "executable", executable):
         for run in runs:
             run()
-    launching.kernel.cache_clear()
     release()
+    return list(found.values())
+
+
+def build(source: str, arguments: Sequence[Any], target: Target, tuned: bool) -> None:
+    """Compile a program into the cache, under every plan that tuning will try."""
+    (precompile if tuned else lower)(verify(parse(source), arguments), arguments, target)
 
 
 def release() -> None:
@@ -67,47 +88,42 @@ class HostClock(timer.Clock):
         return time.perf_counter() - start
 
 
-def race(contenders: Mapping[str, Run], rounds: int, burst: float, graphed: bool) -> dict[str, dict[str, float]]:
-    if GPU:
-        ungraphed = () if graphed else contenders
-        timings = timer.race(contenders, rounds * burst * len(contenders), burst, ungraphed=ungraphed)
-    else:
-        timings = timer.race(contenders, 0.0, 1e-3, ungraphed=contenders, clock=HostClock())
-    return {name: {"ms": timing.us / 1000, "spread": timing.spread} for name, timing in timings.items()}
+def race(contenders: Mapping[str, Run], rounds: int, burst: float, graphed: bool) -> dict[str, dict[str, Any]]:
+    """Each one's mean time over bursts of about `burst` seconds, and that mean's relative standard error.
+
+    The chip's clock swings around its power limit, so the mean is the sustained pace, and the median is not.
+    """
+    clock, shuffler = timer.Clock() if GPU else HostClock(), random.Random(0)
+    runs, repeats = {}, {}
+    for name, run in contenders.items():
+        run()
+        runs[name] = clock.capture(run) if graphed and GPU else run
+    for name, run in runs.items():
+        repeats[name] = max(1, round(burst / clock.seconds(run, 1))) if GPU else 1
+    clock.seconds(runs[name], repeats[name])  # up to the working temperature
+    bursts: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds if GPU else 2):
+        for name in shuffler.sample(list(runs), len(runs)):
+            bursts[name].append(1000 * clock.seconds(runs[name], repeats[name]) / repeats[name])
+    means = {name: statistics.mean(times) for name, times in bursts.items()}
+    return {
+        name: {
+            "ms": means[name],
+            "error": statistics.stdev(times) / math.sqrt(len(times)) / means[name],
+            "bursts": times,
+        }
+        for name, times in bursts.items()
+    }
 
 
-def peak_gib(run: Run, above_start: bool = False) -> float | None:
-    """The most that PyTorch has allocated during a call, after a first one that may compile and tune."""
-    run()
+def peak_gib(run: Run, above_start: bool = False) -> float:
+    """The most that PyTorch has allocated during a call. An earlier call must have done the compiling and tuning."""
     if not GPU:
-        return None
+        return math.nan
     start = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     run()
     return (torch.cuda.max_memory_allocated() - start * above_start) / 2**30
-
-
-def breakdown(run: Run, repeats: int) -> dict[str, object]:
-    """Microseconds on the GPU in one call: for each operator, and for each kernel in the order of launch."""
-    for _ in range(repeats):
-        run()
-    with torch.profiler.profile() as profile:
-        for _ in range(repeats):
-            run()
-        if GPU:
-            torch.cuda.synchronize()
-    on_host = [event for event in profile.key_averages() if event.device_type.name == "CPU"]
-    operators = {event.key: round(event.self_device_time_total / repeats) for event in on_host}
-    kernels = [event for event in profile.events() if event.device_type.name == "CUDA" and not event.is_user_annotation]
-    kernels.sort(key=lambda event: event.time_range.start)
-    count = len(kernels) // repeats
-    return {
-        "operators": {name: us for name, us in sorted(operators.items(), key=lambda item: -item[1]) if us},
-        "kernels": [
-            f"{statistics.median(event.device_time for event in kernels[at::count]):.0f} {kernels[at].name[:60]}"
-            for at in range(count)
-        ],
-    }
 
 
 def errors(exact: Mapping[str, Tensor], **rivals: Mapping[str, Tensor]) -> dict[str, object]:

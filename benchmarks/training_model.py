@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,15 +10,18 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from training_common import DEVICE, GPU, Run, Sizes, breakdown, compile_by_running, errors, peak_gib, race, sized
+from training_common import DEVICE, GPU, Programs, Run, Sizes, errors, peak_gib, programs_of, race, release, sized
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 from coda_agent import nn
+from coda_agent.compiler import Kernel
+from coda_agent.nn import launching
 
 # The sizes of Llama 3.2 1B.
 LARGE = sized(Sizes(batch=8, time=2048, width=2048, ffn=8192, head=64, kv_heads=8, layers=16, vocabulary=128256))
 SMALL = sized(Sizes(batch=8, time=256, width=256, ffn=704, head=64, kv_heads=2, layers=4, vocabulary=1024))
+LOSS_TOKENS = [LARGE.batch * LARGE.time // part for part in (4, 2, 1)]
 CURVE_STEPS = 200 if GPU else 3
 
 
@@ -104,32 +106,38 @@ def step_contenders(layers: int) -> dict[str, Callable[[], Tensor]]:
     return {name: functools.partial(step, loss_of) for name, loss_of in losses.items()}
 
 
-def prepare_step(layers: int | None, *names: str) -> None:
-    """A rival that fails is left out, and the others are still measured."""
-    runs = step_contenders(layers or LARGE.layers)
-    for name in filter(runs.__contains__, names):
-        try:
-            compile_by_running(runs[name])
-        except Exception:
-            traceback.print_exc()
-            del runs[name]
+def step_programs() -> Programs:
+    """One layer has them all. The loss layer is also run with fewer tokens."""
+    runs = [step_contenders(1)["ours"], *(loss_runs(count)["ours"] for count in LOSS_TOKENS)]
+    return programs_of(*runs)
+
+
+def prepare_step() -> None:
+    """With one layer, since the GPU's memory is shared meanwhile. The compiled code serves any number."""
+    for name, run in step_contenders(1).items():
+        if name != "ours":
+            run()
+    step_contenders.cache_clear()
+
+
+def prepare_head() -> None:
+    model = llama(replace(LARGE, layers=0), torch.bfloat16)
+    tokens = torch.randint(LARGE.vocabulary, (LARGE.batch, LARGE.time), device=DEVICE)
+    compiled_loss(model, tokens).backward()
+
+
+def prepare_liger() -> None:
+    if GPU:
+        step_contenders(1)["liger"]()
 
 
 def measure_step() -> dict[str, object]:
     runs = step_contenders(LARGE.layers)
-    peaks = {name: peak_gib(run) for name, run in runs.items()}
     losses = {name: run().item() for name, run in runs.items()}
-    times = race(runs, rounds=7, burst=0.4, graphed=False)
-    return {
-        "times": times,
-        "speedups": {name: timing["ms"] / times["ours"]["ms"] for name, timing in times.items() if name != "ours"},
-        "peak_gib": peaks,
-        "losses_on_successive_steps": losses,
-    }
-
-
-def profile_step() -> dict[str, object]:
-    return {name: breakdown(run, 1) for name, run in step_contenders(LARGE.layers).items()}
+    peaks = {name: peak_gib(run) for name, run in runs.items()}
+    times = race(runs, rounds=5, burst=0.5, graphed=False)
+    step_contenders.cache_clear()
+    return {"times": times, "peak_gib": peaks, "losses_on_successive_steps": losses}
 
 
 def loss_layer(function: Callable[..., Tensor], x: Tensor, weight: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -143,42 +151,44 @@ def eager_loss(x: Tensor, weight: Tensor, labels: Tensor, reduction: str = "mean
     return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction=reduction)
 
 
-def loss_inputs() -> tuple[Tensor, Tensor, Tensor]:
+def loss_inputs(tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     torch.manual_seed(0)
-    tokens = LARGE.batch * LARGE.time
     x = torch.randn(tokens, LARGE.width, device=DEVICE, dtype=torch.bfloat16)
     weight = torch.randn(LARGE.vocabulary, LARGE.width, device=DEVICE, dtype=torch.bfloat16) * LARGE.width**-0.5
     return x, weight, torch.randint(LARGE.vocabulary, (tokens,), device=DEVICE)
 
 
-def prepare_loss() -> None:
-    compile_by_running(lambda: loss_layer(nn.linear_cross_entropy, *loss_inputs()))
+def loss_runs(tokens: int) -> dict[str, Run]:
+    inputs = loss_inputs(tokens)
+    return {
+        name: functools.partial(loss_layer, function, *inputs)
+        for name, function in (("eager", eager_loss), ("ours", nn.linear_cross_entropy))
+    }
 
 
 def measure_loss() -> dict[str, object]:
-    x, weight, labels = loss_inputs()
-    tokens = len(labels)
-    functions: dict[str, Callable[..., Tensor]] = {"eager": eager_loss, "ours": nn.linear_cross_entropy}
-
-    def runs(count: int) -> dict[str, Run]:
-        return {
-            name: functools.partial(loss_layer, f, x[:count], weight, labels[:count]) for name, f in functions.items()
-        }
+    peaks = {}
+    for tokens in LOSS_TOKENS:
+        runs = loss_runs(tokens)
+        runs["ours"]()
+        peaks[tokens] = {name: peak_gib(run, above_start=True) for name, run in runs.items()}
+    times = race(runs, rounds=4, burst=0.15, graphed=False)
+    release()
+    x, weight, labels = loss_inputs(LOSS_TOKENS[1])
 
     def results(function: Callable[..., Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        arguments = x[: tokens // 2].to(dtype), weight.to(dtype), labels[: tokens // 2]
+        arguments = x.to(dtype), weight.to(dtype), labels
         return {"losses": function(*arguments, reduction="none"), **loss_layer(function, *arguments)}
 
-    peaks = {
-        count: {name: peak_gib(run, above_start=True) for name, run in runs(count).items()}
-        for count in (tokens // 4, tokens // 2, tokens)
-    }
     exact = results(eager_loss, torch.float64)
-    return {
-        "peak_gib": peaks,
-        "times": race(runs(tokens), rounds=5, burst=0.1, graphed=False),
-        "errors": errors(exact, **{name: results(f, torch.bfloat16) for name, f in functions.items()}),
-    }
+    rivals = {"eager": results(eager_loss, x.dtype), "ours": results(nn.linear_cross_entropy, x.dtype)}
+    return {"peak_gib": peaks, "times": times, "errors": errors(exact, **rivals)}
+
+
+def small_programs() -> Programs:
+    """This process runs while others share the GPU, and times nothing, so its kernels are not tuned."""
+    mock.patch.object(launching, "Kernel", functools.partial(Kernel, tune=False)).start()
+    return programs_of(model_errors, functools.partial(train, fused=True, steps=1))
 
 
 def model_errors() -> dict[str, object]:
@@ -203,11 +213,11 @@ def markov_batches(steps: int) -> Tensor:
     return torch.stack(columns, -1).to(DEVICE)
 
 
-def train(fused: bool) -> list[float]:
+def train(fused: bool, steps: int = CURVE_STEPS) -> list[float]:
     """fp32 weights under bf16 autocast."""
     model = nn.fuse(llama(SMALL, torch.float32)) if fused else llama(SMALL, torch.float32)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True), []
-    for tokens in markov_batches(CURVE_STEPS):
+    for tokens in markov_batches(steps):
         with torch.autocast(DEVICE, torch.bfloat16):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
