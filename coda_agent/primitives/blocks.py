@@ -58,6 +58,8 @@ def product(left: Any, right: Any) -> Products:
         raise Misuse(f"cannot multiply {a} by {b}: the inner sizes differ", hint, right)
     if a.dtype != b.dtype or not a.dtype.is_floating_point:
         hint = "A stored operand takes its dtype from `store(x, dtype=...)`."
+        if b.buffer.quantization:
+            hint = f"A quantized weight has the dtype of its scales, which here is {ir.DTYPE_NAMES[b.dtype]}."
         raise Misuse(f"a product's operands share one floating dtype, but these are {a} and {b}", hint, right)
     if b.buffer.quantization and not _keeps_whole_rows(b):
         hint = (
@@ -78,7 +80,8 @@ def _keeps_whole_rows(view: View) -> bool:
     strides = (*[0] * len(view.shape), rows * depth, 1, depth)[-len(view.shape) :]
     in_order = all(size == 1 or a == b for size, a, b in zip(view.shape, seen.stride(), strides, strict=True))
     within = int(seen.storage_offset()) // depth % rows + view.shape[-1] <= rows
-    return seen._base is blank and view.shape[-2] == depth and in_order and within
+    uncopied = seen.untyped_storage() is blank.untyped_storage()  # inference mode and custom ops keep no `_base`
+    return uncopied and view.shape[-2] == depth and in_order and within
 
 
 def _matrix(value: Any) -> View:

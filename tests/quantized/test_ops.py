@@ -36,7 +36,7 @@ def test_an_exported_op_never_dequantizes_and_compiles_once_for_every_number_of_
         x = torch.randn(rows, 136, device=device).bfloat16()
         torch._dynamo.mark_dynamic(x, 0)
         with torch.compiler.set_stance(stance):
-            for function in (scaled, compiled):
+            for function in (compiled, scaled):
                 want = parse_task(TASK).reference(x.double(), 0.25, dense.double(), 3)
                 assert max(map(error, function(x, 0.25, w, 3), want)) < 0.005
 

@@ -141,6 +141,12 @@ def test_shrinking_a_part_does_not_shrink_what_a_kernel_reads():
     assert torch.equal(kernel(x, w), before)
 
 
+def test_a_kernel_takes_it_in_inference_mode():
+    with torch.inference_mode():
+        x, w = torch.eye(64).bfloat16(), weight(8, 64)
+        assert torch.equal(Kernel(builtin_solution("gemm_int4"))(x, w), w.T)
+
+
 @pytest.mark.gpu
 @every_format
 def test_it_moves_to_a_gpu_and_is_quantized_there_as_closely(format):
