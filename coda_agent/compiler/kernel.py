@@ -96,7 +96,7 @@ def _multiplies_fp32(program: Program) -> bool:
     return any(term.left.dtype == torch.float32 for block in program.blocks for term in block.terms)
 
 
-def _signature(argument: Argument) -> Hashable:
+def _signature(argument: Argument) -> Any:
     if not isinstance(argument, Tensor):
         return argument if isinstance(argument, int) else type(argument)
     if quantization := quantization_of(argument):  # its parts are contiguous and aligned

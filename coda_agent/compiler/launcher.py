@@ -111,7 +111,7 @@ class PackedParameters:
             places = itertools.accumulate((sizes[at] for at in some), initial=ctypes.addressof(self._buffer) + first)
             for at, address in zip(some, places, strict=False):
                 self.pointers[at] = address
-        self._variables = [tuple(variable) for variable in varying.values()]
+        self._variables = [(slot, of) for slot, of in varying.values()]
         self._pack = functools.partial(variables.pack_into, memoryview(self._buffer), 0)
 
     def update(self, values: Values) -> None:
