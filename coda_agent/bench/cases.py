@@ -119,7 +119,7 @@ def in_running_order(cases: Sequence[Case]) -> list[Case]:
         key, turn = (case.group, case.kernel), KERNELS.index(case.kernel)
         rounds[case] = (seen[key] + turn) % counts[key], turn
         seen[key] += 1
-    places = {}
+    places: dict[Case, float] = {}
     for group in {case.group for case in cases}:
         members = sorted((case for case in cases if case.group == group), key=rounds.__getitem__)
         end = _PAPER_ENDS if group == "paper" else 1.0
