@@ -49,14 +49,18 @@ class Mainloops:
         if not self.by_descriptor:
             self.index_operands()
         for number, loop in enumerate(self.loops):
-            depth = self.parameters.size(f"K{number}", loop.depth, aligned=not self.by_descriptor)
+            # Where no load runs along K, as in a weight's gradient, any K shares one kernel.
+            along_k = not self.by_descriptor and any(
+                each.strides[2] == 1 for each in (loop.left, *loop.rights.values())
+            )
+            depth = self.parameters.size(f"K{number}", loop.depth, aligned=along_k)
             # A mask that cuts through 16 bytes makes every load a scalar one, so then only the last step has it.
-            peeled = not self.by_descriptor and loop.depth * loop.left.dtype.itemsize % TMA_ALIGNMENT != 0
+            peeled = along_k and loop.depth * loop.left.dtype.itemsize % TMA_ALIGNMENT != 0
             end = f"{depth} - {plan.tile_k - 1}" if peeled else depth
             if self.by_descriptor:  # or a flattened loop gets a second copy of the epilogue, for an empty K
                 code.add(f"tl.assume({depth} > 0)")
             with code.under(f"for first_k in range(0, {end}, {plan.tile_k})"):
-                self.step(number, loop, None if peeled or loop.depth % plan.tile_k == 0 else depth)
+                self.step(number, loop, None if peeled or (along_k and loop.depth % plan.tile_k == 0) else depth)
             if peeled:
                 code.add(f"first_k = {depth} // {plan.tile_k} * {plan.tile_k}")
                 self.step(number, loop, depth)
