@@ -188,3 +188,12 @@ def test_a_cuda_graph_keeps_its_parameters_through_later_calls():
     graph.replay()
     assert (y == 64).all()
     assert (total == 128 * 256).all()
+
+
+@pytest.mark.hopper
+def test_a_kernel_that_requires_clusters_is_launched_in_them():
+    arguments = [*(x.repeat(1, 4) for x in operands()), 0.5]
+    plan = Plan("hopper", 64, 64, 64, 64, 4, split_k=2)
+    executable = lower_with(verify(parse(SOURCE), arguments), arguments, Target.of("cuda"), {0: plan})
+    assert ".reqnctapercluster 2" in executable.compiled()[0].asm["ptx"]
+    assert (executable.run(arguments)[0] == 128).all()
