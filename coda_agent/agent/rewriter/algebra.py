@@ -18,6 +18,7 @@ from coda_agent.agent.rewriter.graph import (
     Iota,
     Lookup,
     Map,
+    Mixture,
     Node,
     Pick,
     Product,
@@ -203,7 +204,7 @@ def sunk(node: Node, layout: Layout) -> Node:
 
 
 def _part_of_product(node: Product, layout: Layout) -> Node | None:
-    if not (found := pieces((node.batch, node.rows, node.columns), layout)):
+    if isinstance(node, Mixture) or not (found := pieces((node.batch, node.rows, node.columns), layout)):
         return None
     starts, walk = found
     order = [piece.dimension or 0 for piece in walk]
@@ -215,6 +216,8 @@ def _part_of_product(node: Product, layout: Layout) -> Node | None:
         return [(piece.extent, piece.step * place) for piece in walk if piece.dimension == dimension]
 
     batch, rows, columns = (math.prod(extent for extent, _ in runs(dimension, 1)) for dimension in range(3))
+    if node.ids and (swapped or runs(1, 1) != [(node.rows, 1)] * (node.rows > 1)):  # its rows are those of the ids
+        return None
     args = []
     for left, right in node.terms:
         inner = node.inner(left)
@@ -252,6 +255,8 @@ def rebuilt(node: Node, args: Sequence[Node]) -> Node:
             return reduce(node.op, args[0], node.spread, node.correction)
         case Concat():
             return concat(args, node.outer)
+        case Mixture():
+            return Mixture(node.size, tuple(args), node.batch, node.rows, node.columns, node.dtype)
         case Product():
             return product(args, node.batch, node.rows, node.columns, node.dtype)
         case Pick():

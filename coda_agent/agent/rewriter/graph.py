@@ -52,6 +52,16 @@ class Input(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Routed(Input):
+    """As a right operand, one expert's part of the input: for each row, the expert that the argument names."""
+
+    @property
+    def ids(self) -> Input:
+        assert isinstance(self.args[0], Input)
+        return self.args[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):
     value: bool | int | float
 
@@ -99,6 +109,19 @@ class Product(Node):
 
     def inner(self, left: Node) -> int:
         return left.size // (self.batch * self.rows)
+
+    @property
+    def ids(self) -> Input | None:
+        """Each row's expert, if the product is routed."""
+        return right.ids if isinstance(right := unviewed(self.args[1]), Routed) else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mixture(Product):
+    """What `combine` does: for each token, its weights, [1, k], times its experts' results, [k, columns].
+
+    `dtype` is that of the results alone.
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)

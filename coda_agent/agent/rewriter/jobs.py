@@ -13,6 +13,7 @@ from coda_agent.agent.rewriter.graph import (
     Graph,
     Input,
     Iota,
+    Mixture,
     Node,
     Output,
     Pick,
@@ -52,6 +53,8 @@ def value_of(job: Job) -> Node:
 
 def operand_store(product: Product, operand: Node) -> Store | None:
     base = unviewed(operand)
+    if isinstance(product, Mixture) and (operand is product.args[0] or isinstance(base, Input)):
+        return None  # it reads any dtype, and its weights are an input or all ones
     return None if isinstance(base, Input) and base.dtype == product.dtype else Store(base, product.dtype)
 
 

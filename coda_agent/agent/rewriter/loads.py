@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import mul
 
+from coda_agent.agent.rewriter.algebra import narrowed
 from coda_agent.agent.rewriter.blocks import Block
-from coda_agent.agent.rewriter.graph import Node, Product, layout_of, unviewed
+from coda_agent.agent.rewriter.graph import Input, Mixture, Node, Product, Routed, layout_of, unviewed
 from coda_agent.agent.rewriter.jobs import Store, operand_store
-from coda_agent.agent.rewriter.layout import Layout, Shape, dense, moving, split, strided
+from coda_agent.agent.rewriter.layout import Layout, Shape, dense, moving, split, spreading, strided
 from coda_agent.agent.rewriter.spelling import call
 from coda_agent.agent.rewriter.steps import Access, Step
 from coda_agent.agent.rewriter.vectors import Listing
@@ -18,6 +19,12 @@ from coda_agent.agent.rewriter.views import viewed
 def row_shape(block: Block, listing: Listing) -> Shape:
     """The block's rows as its tensors have them, or else as finely split as their views need."""
     frame = block.scope.frame
+    if isinstance(frame.owner, Input):
+        return frame.owner.shape
+    if isinstance(mixture := frame.owner, Mixture):
+        results = mixture.args[1]
+        tokens = listing.memory[operand_store(mixture, results) or unviewed(results)].shape[:-2]
+        return tokens if tokens and math.prod(tokens) == frame.rows else (frame.rows,)
     accesses = [block.scope.read(left) for product in block.products for left, _ in product.terms]
     accesses += [step.reads[-1] for step in block.steps if step.reads and step.call != "index"]
     cuts = {cut for access in accesses for cut in accumulate((run.extent for run in access.rows.runs), mul)}
@@ -43,12 +50,18 @@ class Loader:
     width: int
 
     def operands(self, product: Product, left: Node, right: Node) -> tuple[str, str]:
-        def operand(node: Node, *shape: int) -> str:
-            tensor = self.listing.memory[operand_store(product, node) or unviewed(node)]
-            return viewed(tensor, layout_of(node), shape).text
+        rows, inner, batch = self.rows, product.inner(left), self.rows[:-1] if product.batch > 1 else ()
+        if product.ids and len(rows) > 1:
+            by_token = spreading((product.rows // rows[-1], rows[-1], inner), (True, False, True))
+            if shared := narrowed(left, by_token):
+                left, rows = shared, rows[:-1]
+        return self.operand(product, left, *rows, inner), self.operand(product, right, *batch, inner, product.columns)
 
-        inner, batch = product.inner(left), self.rows[:-1] if product.batch > 1 else ()
-        return operand(left, *self.rows, inner), operand(right, *batch, inner, product.columns)
+    def operand(self, product: Product, node: Node, *shape: int) -> str:
+        base, layout = unviewed(node), layout_of(node)
+        if isinstance(base, Routed):
+            layout, shape = strided([(base.shape[0], base.size), *layout.runs], layout.offset), (base.shape[0], *shape)
+        return viewed(self.listing.memory[operand_store(product, node) or base], layout, shape).text
 
     def view(self, access: Access, layout: Layout, *shape: int) -> str:
         return viewed(self.listing.tensor(access.source), layout, shape).text

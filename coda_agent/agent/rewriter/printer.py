@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from coda_agent.agent.rewriter.blocks import Block, Plan
-from coda_agent.agent.rewriter.graph import CannotRewrite, Input, Node, Pick, Product, Reduce, unviewed
+from coda_agent.agent.rewriter.graph import CannotRewrite, Input, Mixture, Node, Pick, Product, Reduce, unviewed
 from coda_agent.agent.rewriter.jobs import Store, value_of
 from coda_agent.agent.rewriter.layout import columns, strided
 from coda_agent.agent.rewriter.loads import Loader, row_shape
@@ -46,7 +46,10 @@ class _BlockPrinter:
         self.uses = self.inner_uses + Counter(map(value_of, block.jobs))
 
     def lines(self) -> list[str]:
-        header = self._gemm() if self.frame.batch else self._tiles()
+        owner = self.frame.owner
+        header = (
+            self._combine(owner) if isinstance(owner, Mixture) else self._gemm() if self.frame.batch else self._tiles()
+        )
         results: dict[Node | Store, Tensor] = {}
         order = {node: place for place, node in enumerate(self.listing.graph.nodes)}
         for job in sorted(self.block.jobs, key=lambda job: (not isinstance(job, Store), order.get(value_of(job), 0))):
@@ -68,11 +71,23 @@ class _BlockPrinter:
             arguments = [sums[0][0][0], *(terms[0][1] for terms in sums)]
         else:
             arguments = [" + ".join(f"{left} @ {right}" for left, right in terms) for terms in sums]
+        if self.frame.owner:
+            arguments.append(f"experts={self.listing.memory[self.frame.owner].text}")
         names = [self.names.local(*(self._wishes_for(p) if len(products) > 1 else ()), "acc") for p in products]
         for product, name in zip(products, names, strict=True):
             self.texts[product] = name
             self._round(product)
         return f"with {call('gemm', arguments)} as ({', '.join(names)}):"
+
+    def _combine(self, mixture: Mixture) -> str:
+        weights, results = mixture.args
+        rows, source = (*self.rows, mixture.inner(weights)), unviewed(results)
+        self.dtype = source.dtype if isinstance(source, Input) else mixture.dtype
+        arguments = [self.loader.operand(mixture, results, *rows, mixture.columns)]
+        arguments += [self.loader.operand(mixture, weights, *rows)] if isinstance(weights, Input) else []
+        self.texts[mixture] = name = self.names.local("mixed")
+        self._round(mixture)
+        return f"with {call('combine', arguments)} as {name}:"
 
     def _wishes_for(self, product: Product) -> list[str | None]:
         """The reference's name for a product, or what its weight's name suggests: `gate` from `w_gate`."""

@@ -22,9 +22,11 @@ from coda_agent.agent.rewriter.graph import (
     Concat,
     Input,
     Map,
+    Mixture,
     Node,
     Product,
     Reduce,
+    View,
     is_broadcast,
     reductions_in,
     unviewed,
@@ -39,6 +41,11 @@ def _like(node: Product, *args: Node) -> Node:
     return product(args, node.batch, node.rows, node.columns, node.dtype)
 
 
+def _is_single(node: Product) -> bool:
+    """Whether it is one product, for a tensor core."""
+    return len(node.args) == 2 and not isinstance(node, Mixture)
+
+
 def _in_memory(node: Node) -> bool:
     return isinstance(unviewed(node), Input)
 
@@ -48,7 +55,7 @@ def defer_scales(node: Node) -> Node | None:
 
     A LayerNorm also leaves terms that are the same in every row, and those become sums over the weight.
     """
-    if not isinstance(node, Product) or len(node.args) > 2:
+    if not isinstance(node, Product) or not _is_single(node):
         return None
     left, right = node.args
     batch, rows, inner, width = node.batch, node.rows, node.inner(left), node.columns
@@ -59,7 +66,7 @@ def defer_scales(node: Node) -> Node | None:
     total = []
     for term in _scaled(node, left, spreading((batch, rows, inner), (True, True, False))):
         value = _like(node, term.body, weight.body)
-        if batch == 1 and (row := narrowed(term.body, spreading((rows, inner), (False, True)))):
+        if batch == 1 and not node.ids and (row := narrowed(term.body, spreading((rows, inner), (False, True)))):
             entries = apply(
                 "mul", transposed(weight.body, 1, inner), view(row, spreading((width, inner), (False, True)))
             )
@@ -77,10 +84,16 @@ def _scaled(node: Product, operand: Node, spread: Layout) -> list[Term]:
     reductions = reductions_in(operand)
     latest = set(reductions).difference(walk(reduction.args[0] for reduction in reductions))
     terms = separated(operand, spread, lambda value: not latest.isdisjoint(reductions_in(value)))
-    full = [term.body for term in terms if not is_broadcast(term.body)]
+    full = [term.body for term in terms if not is_broadcast(term.body) or _is_by_token(node, term.body)]
     # Before its scale is applied, a value times a gain can overflow fp16.
     safe = node.dtype != torch.float16 or all(_in_memory(body) for body in full)
     return terms if safe and len(full) == 1 else [Term(constant(1, terms[0].scale.size), operand)]
+
+
+def _is_by_token(node: Product, left: Node) -> bool:
+    """Whether the operand is repeated only for each of a token's experts."""
+    choices = node.ids.shape[-1] if node.ids and len(node.ids.shape) > 1 else 0
+    return isinstance(left, View) and left.base.size * choices == left.size
 
 
 def join_sums(node: Node) -> Node | None:
@@ -92,7 +105,7 @@ def join_sums(node: Node) -> Node | None:
     if len(products) < 2 or len(set(addends)) < len(addends) or len(addends) > MAX_TERMS:
         return None
     first, *others = products.values()
-    if any((p.batch, p.rows, p.dtype) != (first.batch, first.rows, first.dtype) for p in others):
+    if any((p.batch, p.rows, p.dtype, p.ids) != (first.batch, first.rows, first.dtype, first.ids) for p in others):
         return None
     total = _like(first, *(arg for found in products.values() for arg in found.args))
     return fold("add", [total, *(addend for addend in addends if addend not in products)])
@@ -113,12 +126,12 @@ def _as_product(node: Node) -> Product | None:
         if number and (inner := _as_product(factor)) and len(inner.args) == 2 and not _in_memory(left := inner.args[0]):
             scaled = apply(op, left, view(number, spreading([left.size], [False])))
             return _as_product(_like(inner, scaled, inner.args[1]))
-    return node if isinstance(node, Product) else None
+    return node if isinstance(node, Product) and not isinstance(node, Mixture) else None
 
 
 def unpack_operands(node: Node) -> Node | None:
     """A product with a concatenated operand is a sum, or a concatenation, of products with the parts."""
-    if not isinstance(node, Product) or node.batch > 1 or len(node.args) > 2:
+    if not isinstance(node, Product) or node.batch > 1 or not _is_single(node):
         return None
     left, right = node.args
     inner, width = node.inner(left), node.columns
@@ -147,7 +160,8 @@ def drop_products(node: Node) -> Node | None:
         """The sum of `value * weights`, where the weights vary only along what is summed."""
         op, args = opened(value)
         if isinstance(value, Product):
-            return _weighted_sum(value, weights, node) if [value.rows, value.columns] == extents else None
+            fits = [value.rows, value.columns] == extents and not value.ids and not isinstance(value, Mixture)
+            return _weighted_sum(value, weights, node) if fits else None
         if not _holds_product(value):
             return reduce("sum", apply("mul", value, view(weights, crosswise)), node.spread)
         if op in ("add", "sub", "neg"):

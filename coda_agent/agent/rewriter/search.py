@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from typing import Any
+
+import torch
 
 from coda_agent.agent.rewriter import products, statistics
 from coda_agent.agent.rewriter.algebra import rewrite
 from coda_agent.agent.rewriter.blocks import Plan, plan
+from coda_agent.agent.rewriter.experts import routings
 from coda_agent.agent.rewriter.formulas import Formulas
 from coda_agent.agent.rewriter.generalize import generalize
-from coda_agent.agent.rewriter.graph import CannotRewrite, Graph, Narrow, Node
+from coda_agent.agent.rewriter.graph import CannotRewrite, Graph, Mixture, Narrow, Node
 from coda_agent.agent.rewriter.printer import program
 from coda_agent.agent.rewriter.samples import Sample, sample_sets, wider_sample_sets
 from coda_agent.agent.rewriter.slices import slice_products
@@ -22,6 +27,11 @@ from coda_agent.tasks import Task, meta_arguments
 from coda_agent.tasks.sizes import SizeError
 
 Pass = Callable[[Graph, Narrow], Graph]
+Trace = Callable[[Sequence[Any]], Graph]
+
+
+class _Untraceable(CannotRewrite):
+    """The reference itself raised, which says less than any other refusal."""
 
 
 def _everywhere(rule: Callable[[Node], Node | None]) -> Pass:
@@ -57,35 +67,66 @@ class Recipe:
         is_narrow = sample.is_narrow if self.groups else lambda width, whole_row: width == 2
         for name, step in PASSES.items():
             graph = graph if name in self.skipped else step(graph, is_narrow)
-        return plan(graph if self.rounding else replace(graph, rounded={}), is_narrow, self.siblings)
+        return plan(
+            graph if self.rounding else replace(rewrite(graph, _unrounded), rounded={}), is_narrow, self.siblings
+        )
+
+
+def _unrounded(node: Node) -> Node | None:
+    if isinstance(node, Mixture):
+        return Mixture(node.size, node.args, node.batch, node.rows, node.columns, torch.float32)
+    return None
 
 
 def candidates(task: Task) -> list[str]:
     """Programs for the task, the most promising first. Raises CannotRewrite, naming what stands in the way."""
+    refusals: list[CannotRewrite] = []
+    ways = routings(task)
+    for routing in ways:
+        try:
+            sources = _searched(task, routing.sampled, routing.trace, persistent=False)
+            routing.confirm(sources[0])
+            return sources
+        except CannotRewrite as error:
+            refusals.append(error)
+    try:
+        return _searched(task, task, partial(trace, task), persistent=not ways)
+    except CannotRewrite as error:
+        # Traced without its routing, a reference that has one fails for that reason alone.
+        raise min(refusals or [error], key=lambda refusal: isinstance(refusal, _Untraceable)) from None
+
+
+def _searched(task: Task, sampled: Task, tracer: Trace, persistent: bool) -> list[str]:
+    """`sampled` has the shapes near which to trace. If `persistent`, a refusal at some sizes is no final one."""
     failures: list[Exception] = []
 
     def attempts(sets: Iterable[Iterable[Sample]]) -> Iterator[list[str]]:
-        for samples in sets:
-            try:
-                yield _programs(task, list(samples))
-            except (CannotRewrite, InputError, SizeError) as error:  # the last two: the reference rejects these sizes
-                failures.append(error)
-            except RecursionError:
-                raise CannotRewrite("the rewriter cannot follow so long a chain of operations") from None
+        try:
+            for samples in sets:
+                try:
+                    yield _programs(task, list(samples), tracer)
+                except (CannotRewrite, InputError, SizeError) as error:  # the last two: it rejects these sizes
+                    failures.append(error)
+                    if isinstance(error, CannotRewrite) and not persistent:
+                        return
+        except InputError as error:  # it rejects all that were tried for a later set
+            failures.append(error)
+        except RecursionError:
+            raise CannotRewrite("the rewriter cannot follow so long a chain of operations") from None
 
     def blocks(sources: list[str]) -> int:
         return verify(parse(sources[0]), meta_arguments(task, task.shapes[0])).passes
 
-    found = next(attempts(sample_sets(task)), None)
+    found = next(attempts(sample_sets(sampled)), None)
     if found is None:
         refusals = (failure for failure in failures if isinstance(failure, CannotRewrite))
-        raise next(refusals, CannotRewrite(f"the rewriter cannot trace the reference: {failures[-1]}"))
-    return next((wider for wider in attempts(wider_sample_sets(task)) if blocks(wider) <= blocks(found)), found)
+        raise next(refusals, _Untraceable(f"the rewriter cannot trace the reference: {failures[-1]}"))
+    return next((wider for wider in attempts(wider_sample_sets(sampled)) if blocks(wider) <= blocks(found)), found)
 
 
-def _programs(task: Task, samples: Sequence[Sample]) -> list[str]:
+def _programs(task: Task, samples: Sequence[Sample], tracer: Trace) -> list[str]:
     """The best program; the same without optional sharing of blocks; and one that rounds more cautiously."""
-    graphs = [trace(task, sample.arguments) for sample in samples]
+    graphs = [tracer(sample.arguments) for sample in samples]
     failures: list[CannotRewrite] = []
 
     def printed(recipes: Iterable[Recipe]) -> Iterator[tuple[Recipe, str]]:
@@ -144,7 +185,8 @@ def _source(task: Task, recipe: Recipe, samples: Sequence[Sample], graphs: Seque
             verify(syntax, meta_arguments(task, sizes))
         outputs = verify(syntax, samples[0].arguments).outputs
     except ProgramError as error:
-        raise CannotRewrite(f"the rewriter's program is outside the language: {error.cause}") from error
+        cause = f"{error.cause}. {error.hint}" if error.hint else error.cause
+        raise CannotRewrite(f"the rewriter's program is outside the language: {cause}") from error
     if [output.shape for output in outputs] != [output.shape for output in graphs[0].outputs]:
         raise CannotRewrite("the rewriter cannot give an output the reference's shape")
     return source

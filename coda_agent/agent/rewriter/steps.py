@@ -13,6 +13,7 @@ from coda_agent.agent.rewriter.graph import (
     Iota,
     Lookup,
     Map,
+    Mixture,
     Narrow,
     Node,
     Pick,
@@ -30,15 +31,17 @@ from coda_agent.agent.rewriter.layout import Layout, columns, dense, moving, pie
 
 @dataclass(frozen=True)
 class Frame:
-    """The shape of a block. `batch` is 0 where it has no product."""
+    """The shape of a block. `batch` is 0 where it has no product. `owner` is its experts' ids, or its `combine`."""
 
     rows: int
     width: int
     batch: int = 0
+    owner: Node | None = None
 
 
 def frame_of(product: Product) -> Frame:
-    return Frame(product.batch * product.rows, product.columns, product.batch)
+    owner = product if isinstance(product, Mixture) else product.ids
+    return Frame(product.batch * product.rows, product.columns, product.batch, owner)
 
 
 @dataclass(frozen=True)
@@ -205,7 +208,7 @@ class Scope:
     def _lookup(self, base: Lookup, layout: Layout) -> Step | None:
         table, positions = base.args
         access, found = self.access(base, layout), pieces((positions.size, base.width), layout)
-        if not access or not found or access.columns.pattern not in ((), (True,), (False, True)):
+        if not access or not found or access.columns.pattern not in ((), (False,), (True,), (False, True)):
             return None
         (first, column), across = found[0], moving(access.columns)
         if any(stride % base.width for _, stride in access.rows.runs) or any(s >= base.width for _, s in across.runs):

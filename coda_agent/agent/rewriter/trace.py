@@ -15,26 +15,42 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from coda_agent.agent.rewriter.algebra import concat, constant, view
+from coda_agent.agent.rewriter.algebra import concat, constant, part_of_concat, view
 from coda_agent.agent.rewriter.composites import COMPLEX, COMPOSITES
-from coda_agent.agent.rewriter.graph import CannotRewrite, Graph, Input, Node, Output, Unknown, unviewed
+from coda_agent.agent.rewriter.graph import CannotRewrite, Concat, Graph, Input, Node, Output, Unknown, unviewed
 from coda_agent.agent.rewriter.layout import Layout, columns, inverse, strided
 from coda_agent.agent.rewriter.operators import OPERATORS, Array
 from coda_agent.errors import InputError
+from coda_agent.primitives.ir import quantization_of
 from coda_agent.tasks import Task
 
 _VIEWS_BY_ANOTHER_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _QUADRATIC = {"cumsum", "cumprod"}  # PyTorch decomposes a scan into a masked reduction for every element
+_REFUSALS = {"topk": "`topk`. If it chooses experts, make their ids an input, with `values: {experts: E}`"}
+_TAKES = (torch.take_along_dim, torch.Tensor.take_along_dim)
 _FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 
 
 def trace(task: Task, arguments: Sequence[Any]) -> Graph:
-    tracer = _Tracer(task.code.function.__globals__)
+    tracer, arguments = Tracer(task), list(map(plain, arguments))
     for entry, argument in zip(task.inputs, arguments, strict=True):
         if isinstance(argument, torch.Tensor):
-            if not argument.numel():
-                raise CannotRewrite(f"the rewriter cannot trace `{entry.name}`, which is empty")
-            tracer.write(argument, Input(argument.numel(), (), entry.name, tuple(argument.shape), argument.dtype))
+            tracer.write(argument, input_node(entry.name, argument))
+    return expressible(record(task, tracer, arguments))
+
+
+def plain(argument: Any) -> Any:
+    """A quantized weight is traced as its value. The verifier refuses a program that uses it as no kernel can."""
+    return torch.empty(argument.shape, dtype=argument.dtype, device="meta") if quantization_of(argument) else argument
+
+
+def input_node(name: str, tensor: torch.Tensor) -> Input:
+    if not tensor.numel():
+        raise CannotRewrite(f"the rewriter cannot trace `{name}`, which is empty")
+    return Input(tensor.numel(), (), name, tuple(tensor.shape), tensor.dtype)
+
+
+def record(task: Task, tracer: "Tracer", arguments: Sequence[Any]) -> Graph:
     try:
         with _NumbersAsTensors(), tracer:
             results = task.reference(*arguments)
@@ -43,7 +59,10 @@ def trace(task: Task, arguments: Sequence[Any]) -> Graph:
             raise _no_rule(str(error.__cause__)) from None
         raise
     outputs = tuple(Output(tracer.read(result).node, tuple(result.shape), result.dtype) for result in results)
-    graph = Graph(outputs, tracer.names(), tracer.rounded)
+    return Graph(outputs, tracer.names(), tracer.rounded)
+
+
+def expressible(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node, Unknown):
             raise _no_rule(node.cause)
@@ -66,13 +85,22 @@ class _NumbersAsTensors(TorchFunctionMode):
                 raise CannotRewrite("a tensor written out as a list")
             shape = (1,) if isinstance(args[-1], list | tuple) else ()
             return torch.full(shape, numbers[0], dtype=kwargs.get("dtype", like))
-        return func(*args, **kwargs)
+        return (_take_along_dim if func in _TAKES else func)(*args, **kwargs)
 
 
-class _Tracer(TorchDispatchMode):
-    def __init__(self, scope: dict[str, Any]) -> None:
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    """PyTorch's own wants both on one device, and indices whose values are known are not on the meta device."""
+    if dim is None:
+        return input.flatten()[indices.flatten()]
+    shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.narrow(dim, 0, 1).shape))
+    shape[dim] = -1
+    return input.expand(shape).gather(dim, indices.expand(shape))
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, task: Task) -> None:
         super().__init__()
-        self.scope = scope
+        self.scope = task.code.function.__globals__
         self.contents: dict[torch.UntypedStorage, Node] = {}
         self.rounded: dict[Node, torch.dtype] = {}
         self.frames: dict[FrameType, None] = {}
@@ -90,7 +118,7 @@ class _Tracer(TorchDispatchMode):
         if any(argument.name == "device" for argument in op._schema.arguments):
             kwargs["device"] = "meta"
         if op.namespace == "prims" and hasattr(op, "prim_impl") and op not in self.decomposing:
-            return self._decompose(op, op.prim_impl, args, kwargs)
+            return self.decompose(op, op.prim_impl, args, kwargs)
         in_place = name.endswith("_")
         target, name = args[0] if in_place else kwargs.pop("out", None), name.removesuffix("_")
         if target is not None and not in_place:
@@ -105,8 +133,8 @@ class _Tracer(TorchDispatchMode):
         rule = (COMPLEX if is_complex else COMPOSITES).get(name) or decomposition_table.get(op)
         random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         if rule is None or random or name in _QUADRATIC or op in self.decomposing:
-            raise CannotRewrite(f"`{name}`, which is random" if random else f"`{name}`")
-        result = self._decompose(op, rule, args, kwargs)
+            raise CannotRewrite(f"`{name}`, which is random" if random else _REFUSALS.get(name, f"`{name}`"))
+        result = self.decompose(op, rule, args, kwargs)
         if result is NotImplemented:
             raise CannotRewrite(f"`{name}`")
         if target is not None and result is not target:
@@ -117,10 +145,10 @@ class _Tracer(TorchDispatchMode):
         if op is torch.ops.aten.view.dtype:
             raise CannotRewrite("a view of a tensor's bits")
         if op is torch.ops.aten._conj.default:
-            return self._decompose(op, lambda z: torch.complex(z.real, -z.imag), args, kwargs)
+            return self.decompose(op, lambda z: torch.complex(z.real, -z.imag), args, kwargs)
         return op(*args, **kwargs)
 
-    def _decompose(self, op: Any, rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def decompose(self, op: Any, rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.decomposing.append(op)
         try:
             with self, enable_reentrant_dispatch():
@@ -161,13 +189,7 @@ class _Tracer(TorchDispatchMode):
             return
         if tensor.dtype in (torch.bfloat16, torch.float16):
             self.rounded[unviewed(node)] = tensor.dtype
-        order = inverse(layout)
-        old = self.contents.get(storage)
-        if old is None or old.size == node.size:
-            self.contents[storage] = view(node, order)
-        else:
-            in_order = strided(sorted(layout.runs, key=lambda run: -run.stride), layout.offset)
-            self.contents[storage] = _overwritten(old, in_order, view(node, order))
+        self.contents[storage] = overwritten(self.contents.get(storage), layout, node)
 
     def _note_frames(self) -> None:
         frame = inspect.currentframe()
@@ -189,13 +211,19 @@ def _layout(tensor: torch.Tensor) -> Layout:
     return strided(zip(tensor.shape, tensor.stride(), strict=True), int(tensor.storage_offset()))
 
 
-def _overwritten(old: Node, layout: Layout, new: Node) -> Node:
-    """The contents of a storage after a write to one range of columns, or to every nth element."""
+def overwritten(old: Node | None, layout: Layout, new: Node) -> Node:
+    """An array after a write to all of it, to one range of its columns, or to every nth element."""
+    if old is None or old.size == new.size:
+        return view(new, inverse(layout))
+    new, layout = view(new, inverse(layout)), strided(sorted(layout.runs, key=lambda run: -run.stride), layout.offset)
     width = layout.runs[-1].extent if layout.runs and layout.runs[-1].stride == 1 else 1
     outer, start = layout.size // width, layout.offset
     total = old.size // outer
     if layout != columns(outer, total, start, start + width) or outer * total != old.size:
         raise CannotRewrite("a write to a slice of more than one dimension")
-    before = [view(old, columns(outer, total, 0, start))] if start else []
-    after = [view(old, columns(outer, total, start + width, total))] if start + width < total else []
-    return concat([*before, new, *after], outer)
+
+    def kept(first: int, stop: int) -> list[Node]:
+        part = columns(outer, total, first, stop)
+        return [(isinstance(old, Concat) and part_of_concat(old, part)) or view(old, part)] if first < stop else []
+
+    return concat([*kept(0, start), new, *kept(start + width, total)], outer)
