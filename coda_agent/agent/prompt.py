@@ -11,6 +11,7 @@ from coda_agent.runs.record import Prompt, digest
 
 if TYPE_CHECKING:
     from coda_agent.tasks import Task
+    from coda_agent.tasks.inputs import Input
 
 _FILES = files(__package__)
 EXAMPLE_TASK = _FILES / "programs" / "example.yaml"
@@ -33,9 +34,17 @@ def instructions() -> str:
 
 def prompt_for(task: Task) -> Prompt:
     text = instructions()
-    arguments = "\n".join(f"- {argument}" for argument in task.inputs)
+    arguments = "\n".join(f"- {_described(argument)}" for argument in task.inputs)
     request = f"# Your task\n\n{fenced(task.text, 'yaml')}\n\nWrite `kernel`, with these arguments:\n{arguments}"
     return Prompt(digest=digest(text), instructions=text, request=request)
+
+
+def _described(argument: Input) -> str:
+    from coda_agent.tasks.inputs import Experts, TensorInput
+
+    if isinstance(argument, TensorInput) and isinstance(argument.values, Experts):
+        return f"{argument} (each token's experts, out of {argument.values.limit})"
+    return str(argument)
 
 
 def fenced(code: str, language: str = "python") -> str:

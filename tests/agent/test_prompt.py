@@ -23,6 +23,12 @@ def test_the_worked_example_is_right():
     torch.testing.assert_close(meaning(program, arguments), exact(task, arguments))
 
 
+def test_the_arguments_say_what_is_quantized_and_what_routes():
+    arguments = prompt_for(load_task("moe_int4")).request.rpartition("arguments:\n")[2].splitlines()
+    assert arguments[1] == "- ids: int32[T, k] (each token's experts, out of E)"
+    assert arguments[3] == "- w_gate: bf16[E, H, D] (quantized to int4, with a scale for each group of 64)"
+
+
 @pytest.mark.parametrize("name", builtin_names())
 def test_no_prompt_holds_a_builtin_answer(name):
     task, solution = load_task(name), builtin_solution(name)
