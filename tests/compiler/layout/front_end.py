@@ -1,6 +1,8 @@
 """Triton's own account of layouts, from its front end alone."""
 
 import re
+from dataclasses import dataclass, field
+from itertools import pairwise
 from unittest.mock import patch
 
 from triton._C.libtriton import gluon_ir, ir, nvidia
@@ -12,6 +14,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._semantic import GluonSemantic
 
 from coda_agent.compiler import binaries
+from coda_agent.compiler.layout.costs import Means
 from coda_agent.compiler.layout.registers import SAME, Layout
 from coda_agent.compiler.layout.shared import SharedLayout
 
@@ -45,18 +48,22 @@ def count_conflicts(out, REGISTERS: gl.constexpr, SHARED: gl.constexpr):
     gl.store(out, gl.bank_conflicts(REGISTERS, SHARED))
 
 
-def tritons_conflicts(layout, shared):
+def conflicts_between(dtype, shape, registers, shared):
     """Asked from inside a kernel, as Triton 3.9 requires. The answer is the kernel's one constant."""
-    shape, dtype = [layout.rows, layout.columns], {2: gl.bfloat16, 4: gl.float32}[shared.itemsize]
-    bases = ([list(basis) for basis in some] for some in (sorted(layout.registers), layout.lanes, layout.warps))
-    swizzled = gl.NVMMASharedLayout(shared.swizzle, 8 * shared.itemsize, 2)
     constants = {
-        "REGISTERS": gl.distributed_type(dtype, shape, gl.DistributedLinearLayout(*bases, [], shape)),
-        "SHARED": gl.shared_memory_descriptor_type(dtype, shape, swizzled, shape),
+        "REGISTERS": gl.distributed_type(dtype, list(shape), registers),
+        "SHARED": gl.shared_memory_descriptor_type(dtype, list(shape), shared, list(shape)),
     }
     module = front_end(count_conflicts, {"out": "*i32", **dict.fromkeys(constants, "constexpr")}, constants)
     (count,) = set(re.findall(r"arith.constant (\d+) : i32", str(module)))
     return int(count)
+
+
+def tritons_conflicts(layout, shared):
+    bases = ([list(basis) for basis in some] for some in (sorted(layout.registers), layout.lanes, layout.warps))
+    registers = gl.DistributedLinearLayout(*bases, [], list(layout.shape))
+    swizzled = gl.NVMMASharedLayout(shared.swizzle, 8 * shared.itemsize, 2)
+    return conflicts_between({2: gl.bfloat16, 4: gl.float32}[shared.itemsize], layout.shape, registers, swizzled)
 
 
 def conversions_through_shared_memory(module):
@@ -69,23 +76,34 @@ def conversions_through_shared_memory(module):
     return sum("ttg.convert_layout" in line and "allocation.offset" in line for line in str(module).splitlines())
 
 
+@dataclass
+class Trace:
+    """What a kernel does with layouts. Conversions that it asserts to be trivial are left out: Triton proves those."""
+
+    module: object = None
+    conversions: set = field(default_factory=set)
+    boxes: set = field(default_factory=set)  # copies to and from what TMA serves, in our terms
+    copies: list = field(default_factory=list)  # every copy to and from shared memory, for `conflicts_between`
+
+
 def trace(emitted):
-    """A kernel's module, its conversions between unlike layouts, and its copies to and from shared memory."""
-    conversions, traffic = set(), set()
+    seen = Trace()
 
     def converts(value, layout, assert_trivial):
-        if assert_trivial:  # which Triton then proves
-            return
-        source, target = (from_gluon(each, value.type.shape) for each in (value.type.layout, layout))
-        if source != target:
-            conversions.add((source, target))
+        if not assert_trivial:
+            source, target = (from_gluon(each, value.type.shape) for each in (value.type.layout, layout))
+            seen.conversions |= {(source, target)} if source != target else set()
 
     def copies(kind, memory, layout):
-        if not isinstance(memory.layout, gl.NVMMASharedLayout):  # then TMA does not serve it
-            return
-        registers = from_gluon(layout, memory.shape)
-        shared = memory.dtype.primitive_bitwidth // 8, memory.layout.swizzle_byte_width
-        traffic.add((kind, registers, SharedLayout(registers.rows, registers.columns, *shared)))
+        seen.copies.append((memory.dtype, tuple(map(int, memory.shape)), layout, memory.layout))
+        if isinstance(memory.layout, gl.NVMMASharedLayout):
+            registers = from_gluon(layout, memory.shape)
+            shared = memory.dtype.primitive_bitwidth // 8, memory.layout.swizzle_byte_width
+            seen.boxes.add((kind, registers, SharedLayout(*registers.shape, *shared)))
+
+    def allocates(dtype, shape, layout, value):
+        if value is not None:
+            seen.copies.append((dtype, tuple(shape), value.type.layout, layout))
 
     def watching(name, note):
         original = getattr(GluonSemantic, name)
@@ -100,8 +118,25 @@ def trace(emitted):
     binaries._hash_device_functions()
     with (
         watching("convert_layout", converts),
+        watching("allocate_shared", allocates),
         watching("shared_load", lambda memory, layout: copies("load", memory, layout)),
         watching("shared_store", lambda memory, value: copies("store", memory, value.type.layout)),
     ):
-        module = front_end(binaries.import_kernel(emitted.source), types, {}, emitted.options)
-    return module, conversions, traffic
+        seen.module = front_end(binaries.import_kernel(emitted.source), types, {}, emitted.options)
+    return seen
+
+
+def predicted_routes(found):
+    yield from (conversion.route for conversion in found.conversions)
+    yield from (copy.route.reversed() for copy in found.loads.values())
+    yield from (copy.route for copy in found.stores.values())
+    yield from (route for fold in found.folds.values() for route in fold.rounds)
+
+
+def assert_as_predicted(emitted):
+    found, seen = emitted.layouts, trace(emitted)
+    routes, copies = list(predicted_routes(found)), {"load": found.loads.values(), "store": found.stores.values()}
+    assert seen.conversions == {step for route in routes for step in pairwise(route.steps)}
+    assert seen.boxes == {(kind, copy.layout, copy.shared) for kind in copies for copy in copies[kind] if copy.shared}
+    assert bool(conversions_through_shared_memory(seen.module)) == any(r.means is Means.SHARED for r in routes)
+    return seen

@@ -1,7 +1,6 @@
 """The inference's constraints on random programs, and its predictions against the kernels that are written from it."""
 
 import functools
-from itertools import pairwise
 
 import pytest
 
@@ -18,7 +17,7 @@ from coda_agent.primitives.ir import ACCUMULATOR
 from coda_agent.primitives.lanes import place
 from coda_agent.primitives.pairs import JOIN, SPLIT
 from tests.compiler.cases import CASES, epilogue, stored
-from tests.compiler.layout.front_end import conversions_through_shared_memory, trace
+from tests.compiler.layout.front_end import assert_as_predicted, predicted_routes
 from tests.compiler.layout.threads import covers, held
 from tests.compiler.programs import RandomProgram
 
@@ -52,13 +51,6 @@ def inferred(case):
     return infer(block, memory, 64, 64, accumulator, dict.fromkeys(block.stores, 32))
 
 
-def routes(found):
-    yield from (conversion.route for conversion in found.conversions)
-    yield from (copy.route.reversed() for copy in found.loads.values())
-    yield from (copy.route for copy in found.stores.values())
-    yield from (route for fold in found.folds.values() for route in fold.rounds)
-
-
 def source(node, column, widening):
     """The column of its operands that a column of a value is computed from."""
     if node.op is SPLIT:
@@ -76,7 +68,9 @@ def test_layouts_cover_every_element_and_each_thread_has_what_it_computes_from(s
         placement = place(block)
         chunk = max(16, placement.least_chunk)
         found = infer(block, Memory(program.arguments), rows, chunk, anchor, {})
-        assert all(map(covers, {*found.held.values(), *(step for route in routes(found) for step in route.steps)}))
+        assert all(
+            map(covers, {*found.held.values(), *(step for route in predicted_routes(found) for step in route.steps)})
+        )
         converted = {(each.route.steps[0], each.route.steps[-1]) for each in found.conversions}
         for node, lanes in placement.anchored.items():
             layout = found.held[node]
@@ -115,12 +109,7 @@ def test_a_kernel_converts_and_copies_exactly_as_predicted(name, kernel):
         emitted, _ = emitter.emit(block, Plan("hopper", 64, 64, 64, 64, 2, ring_inputs=True), memory, H100)
     else:
         emitted, _ = swapped.emit(block, Plan("hopper", 16, 64, 64, 64, 2, swapped=True), memory, H100)
-    found = emitted.layouts
-    module, conversions, traffic = trace(emitted)
-    assert conversions == {step for route in routes(found) for step in pairwise(route.steps)}
-    copies = {"load": found.loads.values(), "store": found.stores.values()}
-    assert traffic == {(kind, copy.layout, copy.shared) for kind in copies for copy in copies[kind] if copy.shared}
-    assert bool(conversions_through_shared_memory(module)) == any(r.means is Means.SHARED for r in routes(found))
+    assert_as_predicted(emitted)
 
 
 def test_a_conflict_names_its_line_and_cost():

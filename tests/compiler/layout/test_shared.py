@@ -1,7 +1,10 @@
 import itertools
+import math
 import random
 
-from coda_agent.compiler import Target
+import pytest
+
+from coda_agent.compiler import Target, swapped
 from coda_agent.compiler.hopper.geometry import Geometry, obstacle
 from coda_agent.compiler.hopper.traffic import TmaEpilogue
 from coda_agent.compiler.layout.registers import accumulator, over_threads
@@ -11,7 +14,7 @@ from coda_agent.compiler.planner import feasible_hopper_plans
 from coda_agent.compiler.source import Parameters
 from coda_agent.primitives import parse, verify
 from coda_agent.tasks import builtin_names, builtin_solution, load_task, meta_arguments
-from tests.compiler.layout.front_end import tritons_conflicts
+from tests.compiler.layout.front_end import assert_as_predicted, conflicts_between, tritons_conflicts
 
 H100 = Target.named("sm_90")
 BOXES = [
@@ -61,3 +64,15 @@ def test_built_in_tasks_force_no_conversion_and_have_no_bank_conflicts_under_any
     assert copies
     for layout, shared in copies:
         assert bank_conflicts(layout, shared) == tritons_conflicts(layout, shared) == 0
+
+
+@pytest.mark.parametrize("name", ["gemm_int4", "gemm_fp8", "moe_int4"])
+def test_the_swapped_kernel_has_no_bank_conflicts_and_no_conversion_but_those_predicted(name):
+    task = load_task(name)
+    arguments = meta_arguments(task, task.shapes[0])
+    block, memory = verify(parse(builtin_solution(name)), arguments).blocks[0], Memory(arguments)
+    emitted, _ = swapped.emit(block, swapped.plans(block, memory, H100)[0], memory, H100)
+    # A step's scales and zeros are no tile, and Triton aborts if it is asked about so few bytes.
+    copies = {repr(copy): copy for copy in assert_as_predicted(emitted).copies if math.prod(copy[1]) >= 512}
+    assert copies
+    assert {text: conflicts_between(*copy) for text, copy in copies.items()} == dict.fromkeys(copies, 0)
