@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from coda_agent.errors import InputError
 from coda_agent.nn import halves, ops
+from coda_agent.nn.first_order import first_order
 from coda_agent.nn.halves import AfterAttention, BeforeAttention, Gradients
 from coda_agent.nn.launching import product_dtype
 
@@ -101,7 +101,7 @@ class _Before(torch.autograd.Function):
         return stream.view_as(stream), *qkv
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         kept, wanted = ctx.saved_tensors, _wanted(BEFORE, ctx.needs_input_grad[4:])
         w, saved = BeforeAttention(*kept[: len(BEFORE)]), kept[len(BEFORE) :]
@@ -118,7 +118,7 @@ class _After(torch.autograd.Function):
         return ops.residual(activated, w.down, w.down_bias, hidden)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_stream: Tensor) -> tuple[Tensor | None, ...]:
         kept, wanted = ctx.saved_tensors, _wanted(AFTER, ctx.needs_input_grad[3:])
         w, saved = AfterAttention(*kept[: len(AFTER)]), kept[len(AFTER) :]
@@ -141,7 +141,7 @@ class _Block(torch.autograd.Function):
         return stream, *qkv
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         kept, needs = ctx.saved_tensors, ctx.needs_input_grad[5:]
         first, second = kept[: ctx.split], kept[ctx.split :]
@@ -161,6 +161,6 @@ class _Norm(torch.autograd.Function):
         return normed
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         return *ops.norm_backward(d_normed.contiguous(), *ctx.saved_tensors), None

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from coda_agent.compiler.executable import capturing
 from coda_agent.errors import InputError
 from coda_agent.nn import ops
+from coda_agent.nn.first_order import first_order
 from coda_agent.nn.launching import kernel, launch, product_dtype
 
 # Each chunk reads and writes the weight's gradient. Over this many rows, the product hides that.
@@ -100,7 +100,7 @@ class _Total(torch.autograd.Function):
         return losses.sum() * share
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         (d_x, d_weight, d_bias), wanted = ctx.saved_tensors, ctx.needs_input_grad
         return (
@@ -123,7 +123,7 @@ class _Losses(torch.autograd.Function):
         return _sweep(x, weight.to(dtype), bias, labels, None, [False] * 3, weight.dtype, *options)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, bias, labels), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
         found = _sweep(x, weight.to(x.dtype), bias, labels, d_losses, wanted, weight.dtype, *ctx.options)[1:]

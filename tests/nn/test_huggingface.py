@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from coda_agent import nn
 from coda_agent.errors import InputError
+from coda_agent.nn.huggingface import forwards
 from tests.nn.comparing import assert_as_accurate, assert_same, error
 from tests.nn.models import VOCABULARY, batch, loss_and_gradients, tiny, with_fused_copy
 
@@ -85,10 +87,13 @@ def test_frozen_weights_get_no_gradient():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_matches(reentrant):
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_gradient_checkpointing_runs_a_layer_again_and_matches(reentrant):
     model, fused = with_fused_copy(tiny())
     fused.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
-    assert_trains_alike(model, fused, batch())
+    with mock.patch.object(forwards, "before_attention", wraps=nn.before_attention) as spy:
+        assert_trains_alike(model, fused, batch())
+    assert spy.call_count == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
@@ -202,6 +207,13 @@ def test_a_change_that_cannot_be_fused_is_named_and_honoured_whenever_it_is_made
         assert error(fused(**inputs).loss, model(**inputs).loss) < 1e-5
     with pytest.warns(UserWarning, match=f"left (model.layers.0|lm_head) unfused: .*{cause}"):
         nn.fuse(model)
+
+
+def test_a_patched_rotation_is_named_and_used(monkeypatch):
+    (model, fused), inputs = with_fused_copy(tiny()), batch()
+    monkeypatch.setattr(f"{type(model).__module__}.apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    with pytest.warns(UserWarning, match="`apply_rotary_pos_emb` has been patched"):
+        assert error(fused(**inputs).loss, model(**inputs).loss) < 1e-5
 
 
 def test_a_head_that_is_replaced_later_is_named_and_used():

@@ -126,6 +126,27 @@ def test_errors_over_many_ragged_tiles_are_no_larger_than_pytorchs(dtype, extras
     assert_accurate(function, *drawn, autocast=dtype == torch.float32)
 
 
+@pytest.mark.parametrize("name", ["gate", "up"])
+def test_a_projection_that_starts_at_zero_gets_its_gradient_and_gives_the_other_none(name):
+    tensors, tables = draw()
+    tensors[name].zero_()
+    got, want = results(partial(fused, tables), tensors), results(partial(plain, tables), tensors)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert got[f"d_{name}"].any() and not got["d_up" if name == "gate" else "d_gate"].any()
+
+
+def test_gates_of_any_size_keep_the_gradients_accurate(device):
+    tensors, tables = draw(device, torch.bfloat16, time=24)
+    tensors["gate"] *= torch.logspace(-30, 2, 56, device=device)[:, None]
+    assert_accurate(fused, tensors, tables)
+
+
+def test_second_derivatives_are_refused():
+    x = torch.randn(3, 8, requires_grad=True)
+    with pytest.raises(InputError, match="no second derivatives"):
+        torch.autograd.grad(nn.rms_norm(x, torch.ones(8)).sum(), x, create_graph=True)
+
+
 def test_fp16_survives_a_stream_times_a_gain_that_would_overflow():
     tensors, tables = draw(dtype=torch.float16)
     for name in ("stream", "gain", "next_gain"):

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -52,6 +53,11 @@ def assert_accurate(tensors, chunk_rows, autocast=False, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "autocast"])
 def test_errors_in_16_bits_are_no_larger_than_pytorchs(dtype):
     assert_accurate(draw((64,), dtype=dtype, classes=100), chunk_rows=32, autocast=dtype == torch.float32)
+
+
+def test_the_default_chunks_cover_every_row():
+    tensors = draw((261,), width=8, classes=16)
+    assert_same(results(linear_cross_entropy, tensors), results(plain, tensors, torch.float64))
 
 
 @pytest.mark.gpu
@@ -138,6 +144,19 @@ def test_only_a_chunk_of_logits_is_ever_allocated():
     tensors = draw((64,), width=4, classes=256)
     tensors["weight"].requires_grad_()
     assert largest_allocation(tensors) == 16 * 256 * 4
+
+
+def peak_bytes(function, tensors):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        torch.autograd.grad(function(**tensors), tensors["weight"])
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def test_a_bf16_weights_gradient_is_never_held_more_than_twice():
+    tensors = draw((12,), width=128, classes=256, dtype=torch.bfloat16)
+    size = tensors["weight"].requires_grad_().nbytes
+    assert 2 * size <= peak_bytes(partial(linear_cross_entropy, chunk_rows=4), tensors) < 2.5 * size
 
 
 def test_a_frozen_weight_gets_no_accumulator():

@@ -4,6 +4,7 @@ import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Family:
     mlp: type[nn.Module]
     norm: type[nn.Module]
     rotary: type[nn.Module]
-    eager_attention: Callable[..., Any]
+    source: ModuleType
     window_on: str | None  # what has the `sliding_window` that attention is told: "config", "attention" or nothing
     head_norms: bool
 
@@ -34,8 +35,7 @@ def _family(name: str, window_on: str | None = None, head_norms: bool = False) -
     source = importlib.import_module(f"transformers.models.{name.lower()}.modeling_{name.lower()}")
     parts = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
     causal_lm, model, layer, attention, mlp, norm, rotary = (getattr(source, name + part) for part in parts)
-    eager = source.eager_attention_forward
-    return Family(causal_lm, model, layer, attention, mlp, norm, rotary, eager, window_on, head_norms)
+    return Family(causal_lm, model, layer, attention, mlp, norm, rotary, source, window_on, head_norms)
 
 
 FAMILIES = (
@@ -87,6 +87,8 @@ def layer_obstacle(layer: Any, family: Family, sharded: bool = False) -> str:
         for name, module in modules:
             if obstacle := _module_obstacle(name, module, kind) or weight_obstacle(name, module.weight, sharded):
                 return obstacle
+    if not family.source.apply_rotary_pos_emb.__module__.startswith(("transformers.", "kernels.")):
+        return "`apply_rotary_pos_emb` has been patched"
     if attention.head_dim > 256 or attention.head_dim % 2:
         return f"its heads are {attention.head_dim} wide, not an even number up to 256"
     if any(norm.variance_epsilon != layer.input_layernorm.variance_epsilon for _, norm in norms):

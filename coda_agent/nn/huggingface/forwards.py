@@ -6,11 +6,13 @@ the original would, since adapters and hooks may arrive after `fuse`.
 """
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -21,6 +23,8 @@ from coda_agent.nn.layers import after_attention, before_attention, rms_norm
 from coda_agent.nn.loss import Options, divided_loss, linear_cross_entropy
 
 CACHE = families.cache_argument() or "past_key_values"
+# Gradient checkpointing is done either around a layer's `forward` or, in later versions, by the one that we replace.
+FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def layer_forward(
@@ -33,16 +37,28 @@ def layer_forward(
     position_embeddings: Any = None,
     **kwargs: Any,
 ) -> Tensor:
-    family, attention, mlp = families.family_of(self), self.self_attn, self.mlp
+    family = families.family_of(self)
     assert family is not None
     cache = kwargs.pop(CACHE, past_key_values)
     kwargs = {**kwargs, "position_ids": position_ids, "use_cache": use_cache}
-    obstacle = families.layer_obstacle(self, family) or _call_obstacle(attention, position_embeddings[0], kwargs)
-    if obstacle:
+    if obstacle := families.layer_obstacle(self, family) or _call_obstacle(
+        self.self_attn, position_embeddings[0], kwargs
+    ):
         _warn(f"a {family.layer.__name__} runs unfused: {obstacle}")
         passed = {CACHE: cache, "position_embeddings": position_embeddings, **kwargs}
-        return family.layer.forward(self, hidden_states, attention_mask, **passed)
+        return type(self).forward(self, hidden_states, attention_mask=attention_mask, **passed)
+    fused = partial(_fused_layer, self, family, attention_mask, position_embeddings)
+    if FORWARD_CHECKPOINTS and self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+        # No cache, since the second run would write to it again.
+        return self._gradient_checkpointing_func(partial(fused, None, {**kwargs, "use_cache": False}), hidden_states)
+    return fused(cache, kwargs, hidden_states)
 
+
+def _fused_layer(
+    self: Any, family: Family, attention_mask: Tensor | None, position_embeddings: Any,
+    cache: Any, kwargs: dict[str, Any], hidden_states: Tensor,
+) -> Tensor:  # fmt: skip
+    attention, mlp = self.self_attn, self.mlp
     q, k, v, out = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
     head_gains = (attention.q_norm.weight, attention.k_norm.weight) if family.head_norms else ()
     before = BeforeAttention(
@@ -66,6 +82,8 @@ def layer_forward(
 def _call_obstacle(attention: Any, cos: Tensor, kwargs: dict[str, Any]) -> str:
     if kwargs.get("output_attentions", attention.config.output_attentions):
         return "attention weights were asked for"
+    if cos.shape[-1] != attention.head_dim:
+        return "its RoPE tables are not as wide as its heads"
     return "its RoPE tables are trained" if cos.requires_grad else ""
 
 
@@ -73,7 +91,8 @@ def _attend(family: Family, attention: Any, *tensors: Tensor | None, **kwargs: A
     if family.window_on:
         holder = attention.config if family.window_on == "config" else attention
         kwargs["sliding_window"] = getattr(holder, "sliding_window", None)
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, family.eager_attention)
+    eager = family.source.eager_attention_forward
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
     dropout = attention.attention_dropout if attention.training else 0.0
     return attend(attention, *tensors, dropout=dropout, scaling=attention.scaling, **kwargs)[0]
 

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any, cast
 
 from torch import nn
+from transformers import modeling_layers
 
 from coda_agent.errors import InputError
 from coda_agent.nn.huggingface import families
@@ -89,4 +90,11 @@ def _loss_part(model: Any, family: Family) -> Part:
 
 def _taken(name: str, module: nn.Module, kind: type[nn.Module], ours: Forward | None = None) -> str:
     free = families.is_stock(module, kind) or (ours is not None and families.runs(module, ours))
-    return "" if free else families.replacement(name, module)
+    return "" if free or _inherits_forward(module, kind) else families.replacement(name, module)
+
+
+def _inherits_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Transformers may wrap the `forward` of each subclass of a layer, such as FSDP's, in order to checkpoint it."""
+    forward: Any = getattr(module.forward, "__func__", None)
+    wraps_stock = getattr(forward, "__wrapped__", None) is kind.forward and kind.forward.__module__ == kind.__module__
+    return wraps_stock and forward.__code__.co_filename == modeling_layers.__file__
