@@ -77,6 +77,9 @@ def run(kernel: Emitted, values: Sequence[int | float]) -> None:
         try:
             patches.set_attr(JITFunction, "__call__", _call)
             patches.set_attr(interpreter.InterpreterBuilder, "binary_op", _binary_op)
+            # It would work out every integer operation again in 64 bits, for an assertion that it then drops.
+            options = interpreter.InterpreterOptions(sanitize_overflow=False)
+            patches.set_attr(interpreter.interpreter_builder, "options", options)
             # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses.
             patches.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
             arguments = [_scalar(p.type, value) for p, value in zip(kernel.parameters, values, strict=True)]
