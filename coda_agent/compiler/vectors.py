@@ -20,6 +20,7 @@ Job = Buffer | Reduction
 WARPS = 8
 TILE = 8192  # the partials that one program has on their way at once
 FEW_PARTS = 32
+SECTOR = 8  # partials in the 32 bytes that L2 serves at once
 PROGRAMS = 128  # about one for each multiprocessor
 
 
@@ -79,7 +80,9 @@ def _related(jobs: Sequence[Job]) -> list[list[Job]]:
 
 def _lanes(length: int, parts: int) -> int:
     """The results of one program. Few results with many parts each are spread thin, so that no program takes long."""
-    return 128 if parts <= FEW_PARTS else min(max(padded(length) // PROGRAMS, 4), 32)
+    if parts <= FEW_PARTS:
+        return 128
+    return min(max(padded(length) // PROGRAMS, SECTOR), 32, ceil_div(padded(length), SECTOR))
 
 
 class _Section:

@@ -6,11 +6,11 @@ from itertools import groupby
 
 from coda_agent.compiler.epilogue import Epilogue, Frame, Value
 from coda_agent.compiler.layout.costs import Route, cheapest_route
-from coda_agent.compiler.layout.folds import Fold, held_bits
+from coda_agent.compiler.layout.folds import held_bits
 from coda_agent.compiler.layout.inference import Layouts, infer
 from coda_agent.compiler.layout.registers import COLUMN, Layout, accumulator, bits_of
 from coda_agent.compiler.memory import Memory
-from coda_agent.compiler.partials import Partials, step
+from coda_agent.compiler.partials import step
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.source import Code, Parameters
 from coda_agent.primitives.ir import Block, Node, Reduction, Store
@@ -109,20 +109,7 @@ class HopperEpilogue(Epilogue):
             converted = f"[gl.convert_layout(field, {self.declare(route.steps[-1])}) for field in {name}]"
             folded = _fold_registers(reduction, converted, route.steps[-1], fold.axis)
             name = self.name(code, "fields", folded, reduction.value.line)
-        return Value(name, Frame(fields.frame.lanes, self.declare(_last_layout(fold))))
-
-    def store_columns(self, reduction: Reduction, fields: Value) -> Partials:
-        parts, frame = self.inferred.folds[reduction].parts, fields.frame
-        if parts == 1:
-            return super().store_columns(reduction, fields)
-        partials = Partials.allocate(
-            self.memory, reduction.statistic, self.row_parts * parts, reduction.value.width or 0
-        )
-        part = f"(row_part * {parts} + {self.arange(parts, 0, frame)}[:, None])"
-        columns, settled = f"{self.columns(frame)}[None, :]", self.settled_fields(fields.name, frame.layout)
-        stored = partials.store(self.parameters, settled, part, columns, self.mask(frame, False, True))
-        self.body.add(stored, reduction.value.line)
-        return partials
+        return Value(name, Frame(fields.frame.lanes, self.declare(fold.last)))  # a vector, in a slice of that
 
     def settled_fields(self, fields: str, layout: str) -> str:
         return f"[{self.settled('field', layout)} for field in {fields}]"
@@ -137,11 +124,6 @@ def in_gluon(layout: Layout) -> str:
     registers = sorted(layout.registers, key=lambda bit: (not 0 < bit[COLUMN] < run, sum(bit), bit[COLUMN]))
     bases = ", ".join(str([list(bit) for bit in some]) for some in (registers, layout.lanes, layout.warps))
     return f"gl.DistributedLinearLayout({bases}, [], {list(layout.shape)})"
-
-
-def _last_layout(fold: Fold) -> Layout:
-    """A fold that leaves one part gives a vector, whose layout is a slice of the last tile's."""
-    return fold.result if fold.parts > 1 else fold.rounds[-1].steps[-1]
 
 
 def _fold_registers(reduction: Reduction, fields: str, layout: Layout, axis: int) -> str:

@@ -7,9 +7,7 @@ other, and it folds again. So every round has half as many values to shuffle as 
 from dataclasses import dataclass
 
 from coda_agent.compiler.layout.costs import Means, Route
-from coda_agent.compiler.layout.registers import ROW, SAME, Basis, Layout
-
-PARTIAL_BYTES_A_CYCLE = 8  # a multiprocessor's share of L2, for partials that are written and then read
+from coda_agent.compiler.layout.registers import SAME, Basis, Layout
 
 
 @dataclass(frozen=True)
@@ -19,19 +17,12 @@ class Fold:
     fields: int
 
     @property
-    def result(self) -> Layout:
-        """Any bits of the axis that it still has are the warps', which then write a partial each."""
-        return within_threads(self.rounds[-1].steps[-1], self.axis)
-
-    @property
-    def parts(self) -> int:
-        return self.result.shape[self.axis]
+    def last(self) -> Layout:
+        return self.rounds[-1].steps[-1]
 
     @property
     def cycles(self) -> int:
-        written = self.result.rows * self.result.columns * 4 // PARTIAL_BYTES_A_CYCLE
-        folded = sum(route.steps[-1].elements for route in self.rounds)
-        return self.fields * (sum(route.cycles for route in self.rounds) + folded + written)
+        return self.fields * sum(route.cycles + route.steps[-1].elements for route in self.rounds)
 
     @property
     def means(self) -> Means:
@@ -43,29 +34,18 @@ def held_bits(layout: Layout, axis: int) -> list[Basis]:
     return sorted(bit for bit in layout.registers if bit[axis])
 
 
-def within_threads(layout: Layout, axis: int) -> Layout:
-    return layout.without(held_bits(layout, axis))
-
-
 def plan_fold(layout: Layout, axis: int, fields: int) -> Fold:
+    """Lanes give up their bits one at a time, by shuffles. Warps give up theirs together, through shared memory."""
     rounds = [Route((layout,))]
-
-    def gather(threads: str, count: int) -> bool:
-        """A round that takes this many of the axis's bits from the lanes or the warps, if they have any."""
-        source = target = within_threads(rounds[-1].steps[-1], axis)
-        for bit in [bit for bit in getattr(source, threads) if bit[axis]][:count]:
-            target = target.traded(bit, max((b for b in target.registers if not b[axis]), default=SAME))
-        if target != source:
-            rounds.append(Route((source, target)))
-        return target != source
-
-    while gather("lanes", 1):
-        pass
-    each_warp = Fold(axis, tuple(rounds), fields)
-    gather("warps", len(layout.warps))
-    whole = Fold(axis, tuple(rounds), fields)
-    # A row's rounds come once for a tile, and it has a partial for every tile across the block as it is.
-    return min(whole, each_warp, key=lambda fold: fold.cycles) if axis == ROW else whole
+    while True:
+        last = rounds[-1].steps[-1]
+        source = target = last.without(held_bits(last, axis))
+        taken = [bit for bit in source.lanes if bit[axis]][:1] or [bit for bit in source.warps if bit[axis]]
+        if not taken:
+            return Fold(axis, tuple(rounds), fields)
+        for bit in taken:
+            target = target.traded(bit, max((spare for spare in target.registers if not spare[axis]), default=SAME))
+        rounds.append(Route((source, target)))
 
 
 def suits_triton(layout: Layout, span: int) -> bool:

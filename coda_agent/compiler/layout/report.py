@@ -47,8 +47,7 @@ def describe_layouts(found: Layouts) -> list[str]:
     rows += [(node.line, copied("loads", copy)) for (node, _), copy in found.loads.items()]
     rows += [(store.value.line, copied("stores", copy)) for store, copy in found.stores.items()]
     for reduction, fold in found.folds.items():
-        partials = f", to {fold.parts} partials" if fold.parts > 1 else ""
-        how = f"{name(found.held[reduction.value])} by {fold.means.value}{partials}"
+        how = f"{name(found.held[reduction.value])} by {fold.means.value}"
         text = f"reduces {how}, for {reduction.axis}_{reduction.statistic.name}: {fold.cycles} cycles"
         rows.append((reduction.value.line, text))
     for user, layout in found.taken.items():

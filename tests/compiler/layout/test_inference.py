@@ -129,4 +129,4 @@ def test_a_load_takes_the_layout_that_spares_its_consumer_a_conversion():
 def test_a_column_sum_halves_its_shuffles_in_each_round_and_leaves_no_lane_idle():
     (fold,) = inferred(epilogue("out = column_sum(acc)", "return out")).folds.values()
     assert [route.steps[0].elements for route in fold.rounds[1:4]] == [16, 8, 4]
-    assert SAME not in fold.result.lanes
+    assert SAME not in fold.last.lanes
