@@ -63,7 +63,7 @@ def _primary_context(device_index: int) -> int | None:
 
 
 class Context:
-    """PyTorch's context on a device. A thread may have another device's current, or, like autograd's, none."""
+    """PyTorch's context on a device. A thread that has not yet used the device, such as autograd's, has none."""
 
     def __init__(self, device_index: int) -> None:
         self._primary, self._found = _primary_context(device_index), (c_void_p * 1)()

@@ -15,12 +15,12 @@ from torch import Tensor
 from coda_agent.compiler import binaries
 from coda_agent.compiler.binaries import Resources
 from coda_agent.compiler.indices import IndexChecker
-from coda_agent.compiler.launcher import Launcher, Values, caller_on, launcher
-from coda_agent.compiler.memory import Copy
+from coda_agent.compiler.launcher import Launcher, Values, allocator, caller_on, launcher
+from coda_agent.compiler.memory import Copy, only_reshapes
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.source import Emitted
 from coda_agent.compiler.target import Target
-from coda_agent.primitives.ir import Argument, Buffer, Program, Shape, View, parts_of, quantization_of
+from coda_agent.primitives.ir import Argument, Buffer, Program, Shape, parts_of, quantization_of
 
 Allocate = Callable[[Shape, torch.dtype, torch.device], Tensor]
 Slots = Sequence[Any]
@@ -71,7 +71,7 @@ class Executable:
             runner = None
         runner = runner or _Runner(self, arguments, device)
         try:
-            return runner.run(arguments, allocate, check)
+            return runner.on_device(runner.run, arguments, allocate, check)
         finally:
             idle.append(runner)
 
@@ -79,10 +79,20 @@ class Executable:
     def plans(self) -> dict[int, Plan]:
         return {launch.block: launch.plan for launch in self.launches if launch.block is not None and launch.plan}
 
+    @functools.cached_property
+    def borrowed_outputs(self) -> list[int]:
+        """The outputs that may be strided, or share memory with an argument or an earlier output."""
+        buffers = [view.buffer for view in self.program.outputs]
+        return [
+            index
+            for index, view in enumerate(self.program.outputs)
+            if view.buffer.argument is not None or view.buffer in buffers[:index] or not only_reshapes(view)
+        ]
+
     def calls(self, arguments: Sequence[Argument]) -> list[Callable[[], None]]:
         """Each launch alone, over buffers that they share."""
         runner = _Runner(self, arguments, device_of(arguments))
-        slots, values = runner.fill(arguments, None)
+        slots, values = runner.on_device(runner.fill, arguments, None)
         return [functools.partial(runner.on_device, runner.start, [step], slots, values) for step in runner.steps]
 
     def resources(self) -> list[Resources | None]:
@@ -127,6 +137,7 @@ class _Runner:
         self.late_checks = [(slot, checker) for slot, checker in checked if slot not in given]
         self.outputs = [(slots[view.buffer], view) for view in program.outputs]
         self._allocate_outputs_as_viewed(len(arguments))
+        self.allocators = [allocator(shape, dtype, device) for shape, dtype in self.allocations]
 
     def _allocate_outputs_as_viewed(self, first_slot: int) -> None:
         """A reshape costs as much as an allocation. Kernels see only addresses, so most outputs need none."""
@@ -139,14 +150,17 @@ class _Runner:
 
     def run(self, arguments: Sequence[Argument], allocate: Allocate | None, check: bool) -> tuple[Tensor, ...]:
         slots, values = self.fill(arguments, allocate)
-        checks = check and (self.early_checks or self.late_checks)
-        self.on_device(self.start_checked if checks else self.start, self.steps, slots, values)
+        if check and (self.early_checks or self.late_checks):
+            self.start_checked(slots, values)
+        else:
+            self.start(self.steps, slots, values)
         return tuple([view.of(slots[slot]) if view.steps else slots[slot] for slot, view in self.outputs])
 
     def fill(self, arguments: Sequence[Argument], allocate: Allocate | None) -> tuple[Slots, Values]:
-        device, slots = self.device, list(arguments)
-        for shape, dtype in self.allocations:
-            slots.append(allocate(shape, dtype, device) if allocate else torch.empty(shape, dtype=dtype, device=device))
+        if allocate:
+            slots = [*arguments, *(allocate(shape, dtype, self.device) for shape, dtype in self.allocations)]
+        else:
+            slots = [*arguments, *map(operator.call, self.allocators)]
         return slots, list(map(operator.call, self.readers, slots))
 
     def start(self, steps: Sequence[Launcher | Copy], slots: Slots, values: Values) -> None:
@@ -156,11 +170,12 @@ class _Runner:
             else:
                 step(values)
 
-    def start_checked(self, steps: Sequence[Launcher | Copy], slots: Slots, values: Values) -> None:
+    def start_checked(self, slots: Slots, values: Values) -> None:
         """The indices leave for the host ahead of the kernels, which are thus queued by the time that it waits."""
         pending = [checker.begin(slots[slot]) for slot, checker in self.early_checks]
-        self.start(steps, slots, values)
-        pending += [checker.begin(slots[slot]) for slot, checker in self.late_checks]
+        self.start(self.steps, slots, values)
+        for slot, checker in self.late_checks:
+            pending.append(checker.begin(slots[slot]))
         for finish in filter(None, pending):
             finish()
 
@@ -170,10 +185,6 @@ def _reader(argument: Argument) -> Callable[[Any], Any]:
     if quantization_of(argument):
         return lambda weight: [part.data_ptr() for part in parts_of(weight)]
     return Tensor.data_ptr if isinstance(argument, Tensor) else float
-
-
-def only_reshapes(view: View) -> bool:
-    return all(step == "reshape" for step, _ in view.steps)
 
 
 def device_of(arguments: Sequence[Argument]) -> torch.device:

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import itertools
+import math
 import operator
-import os
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from coda_agent.compiler.memory import Strided
 from coda_agent.compiler.source import Descriptor, Emitted, Parameter, ScalarArgument
 from coda_agent.compiler.target import Target
 from coda_agent.errors import CompilerError
+from coda_agent.primitives.ir import Shape
 
 # For each slot, a tensor's address, a number, or the addresses of a quantized weight's parts.
 Values = Sequence[Any]
@@ -26,7 +27,6 @@ Launcher = Callable[[Values], None]
 CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # of the `struct` module
 POINTER, TENSOR_MAP = "Q", f"{driver.TENSOR_MAP_BYTES}s"
 MAPS_REMEMBERED = 256  # of each descriptor, which meets the tensors of every layer of a model
-DIRECT = "CODA_DIRECT" in os.environ
 
 
 class Variable(NamedTuple):
@@ -43,23 +43,34 @@ class Field(NamedTuple):
     value: Variable | int | float
 
 
-def caller_on(target: Target, device: torch.device) -> Callable[..., None]:
-    """Calls a function with this device current, as launchers need it to be."""
+def caller_on(target: Target, device: torch.device) -> Callable[..., Any]:
+    """Calls a function with this device current, as launchers and allocators need it to be."""
     if target.interpreted:
         return operator.call
-    if target.backend == "cuda" and DIRECT:
-        return driver.Context(device.index).call
+    in_context: Callable[..., Any] = driver.Context(device.index).call if target.backend == "cuda" else operator.call
+    index, current_device = device.index, torch._C._cuda_getDevice
 
-    def call(function: Callable[..., None], *arguments: Any) -> None:
+    def call(*function_and_arguments: Any) -> Any:
+        if current_device() == index:
+            return in_context(*function_and_arguments)
         with torch.cuda.device(device):
-            function(*arguments)
+            return in_context(*function_and_arguments)
 
     return call
 
 
+def allocator(shape: Shape, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """On a GPU it is the one that torch.compile's own code calls, which takes a third of `torch.empty`'s time."""
+    if device.type != "cuda":
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = [math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))]
+    guards: Any = torch._C._dynamo.guards
+    return functools.partial(guards._empty_strided_cuda, tuple(shape), tuple(strides), dtype)
+
+
 def launcher(kernel: Emitted, compiled: Any, target: Target, device: torch.device) -> Launcher:
     """It serves one thread at a time."""
-    if target.backend == "cuda" and DIRECT:
+    if target.backend == "cuda":
         return _through_driver(kernel, compiled, device.index)
     sources = [_source(parameter) for parameter in kernel.parameters]
 

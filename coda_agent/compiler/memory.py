@@ -100,6 +100,10 @@ class Copy:
     destination: int
 
 
+def only_reshapes(view: View) -> bool:
+    return all(step == "reshape" for step, _ in view.steps)
+
+
 class Memory:
     def __init__(self, arguments: Sequence[Argument]) -> None:
         self.arguments = arguments

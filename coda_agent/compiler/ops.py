@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from coda_agent.compiler.executable import only_reshapes
 from coda_agent.compiler.kernel import PLAIN_TENSORS, Kernel
-from coda_agent.primitives.ir import Program, quantization_of
+from coda_agent.primitives.ir import quantization_of
 
 # For each type in a schema, the values that the dispatcher would pass on as they are.
 UNCONVERTED = {
@@ -70,7 +69,7 @@ class ProgramOp(Op):
         def run(*arguments: Any) -> Any:
             executable = kernel.executable(*arguments)
             outputs = list(executable.run(arguments))
-            for index in _to_copy(executable.program):
+            for index in executable.borrowed_outputs:
                 outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -85,12 +84,3 @@ def _watched() -> bool:
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
     )
-
-
-def _to_copy(program: Program) -> list[int]:
-    copied, taken = [], set()
-    for index, view in enumerate(program.outputs):
-        if view.buffer.argument is not None or view.buffer in taken or (view.steps and not only_reshapes(view)):
-            copied.append(index)
-        taken.add(view.buffer)
-    return copied

@@ -45,6 +45,6 @@ def program_op(empty_outputs: Callable[Parameters, Outputs]) -> Callable[Paramet
 
 def product_dtype(operand: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would multiply this operand."""
-    device = operand.device.type
+    device = "cuda" if operand.is_cuda else operand.device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device) and operand.dtype != torch.float64
     return torch.get_autocast_dtype(device) if autocast else operand.dtype

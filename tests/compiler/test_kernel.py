@@ -148,6 +148,15 @@ def test_indices_are_checked_again_once_they_change(device, mode, arithmetic):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_only_the_indices_that_a_program_uses_are_checked(device, dtype):
+    pick, x = Kernel(PICK.format("[:, 1]")), torch.ones(2, 8, device=device)
+    assert pick(x, torch.tensor([[99, 7], [-1, -100]], dtype=dtype, device=device)).tolist() == [1, 0]
+    with pytest.raises(IndexError, match="index -1 is out of range"):
+        pick(x, torch.tensor([[0, -100], [0, -1]], dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_unchecked_indices_give_nan(device):
     pick = Kernel(PICK.format(""), check_indices=False)
     assert pick(torch.ones(2, 8, device=device), torch.tensor([8, 7], device=device)).isnan().tolist() == [True, False]

@@ -68,10 +68,10 @@ def cuda(monkeypatch):
         encoded, "raw", struct.pack("Q", address.value).ljust(128, b"\xff")
     )
     monkeypatch.setattr(driver, "library", lambda: library)
-    monkeypatch.setattr(launcher, "DIRECT", True)
     for name in ("_primary_context", "load_function", "version"):
         monkeypatch.setattr(driver, name, getattr(driver, name).__wrapped__)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM + index, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: GPU.index, raising=False)
     return library
 
 
