@@ -58,8 +58,8 @@ def pack(codes: Tensor, factors: Sequence[Tensor], format: Format, group: Group)
     held = formats.held_as(format, group, depth)
     (codes_shape, _), (scales_shape, _), *_ = formats.part_types(codes.shape, factors[0].dtype, held).values()
     parts = [torch.empty(codes_shape, dtype=torch.uint8, device=codes.device)]
-    for piece in pieces(codes.shape) if codes.numel() else ():
-        parts[0][piece] = packing.pack_codes(codes[piece].view(torch.uint8), held.bits)
+    for piece, packed in pieces(codes.shape) if codes.numel() else ():
+        parts[0][packed] = packing.pack_codes(codes[piece].view(torch.uint8), held.bits)
     for factor in factors:
         if isinstance(group, int) and held.group < group < depth:
             factor = factor.repeat_interleave(group // held.group, -1)

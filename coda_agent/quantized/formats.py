@@ -59,7 +59,8 @@ def part_types(shape: Sequence[int], dtype: torch.dtype, held: Quantization) -> 
 def check_parts(parts: Sequence[Tensor], shape: Sequence[int], held: Quantization) -> None:
     """All that a kernel relies on to stay within the parts."""
     check_format(held.format)
-    if held.group < LEAST_GROUP or (held.group % packing.BLOCK and packing.BLOCK % held.group):
+    check_group(held.group)
+    if isinstance(held.group, str) or (held.group % packing.BLOCK and packing.BLOCK % held.group):
         raise InputError(f"a packed group is 16, 32 or a multiple of {packing.BLOCK}, but this is {held.group}")
     names = part_names(held.format)
     if len(parts) != len(names) or not all(isinstance(part, Tensor) for part in parts):

@@ -21,10 +21,10 @@ class QuantizedProgramOp(ProgramOp):
         super().__init__(name, schema, source)
 
         def run(*flat: Any) -> list[Tensor]:
-            return _listed(self._run(*_joined(*flat)))
+            return _listed(self._run(*_joined(QuantizedTensor, *flat)))
 
         on_parts = torch.library.custom_op(f"{name}_on_parts", run, mutates_args=(), schema=_FLAT_SCHEMA)
-        on_parts.register_fake(lambda *flat: _listed(self._op(*_joined(*flat, weight=_blank))))
+        on_parts.register_fake(lambda *flat: _listed(self._op(*_joined(_blank, *flat))))
 
         def dispatch(cls: type, func: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
             outputs = on_parts(*_flattened(args))
@@ -47,9 +47,7 @@ def _flattened(arguments: Sequence[Any]) -> tuple[str, list[Tensor], list[int], 
     return " ".join(kinds), lists["tensor"], lists["int"], lists["float"]
 
 
-def _joined(
-    kinds: str, tensors: list[Tensor], ints: list[int], floats: list[float], weight: Any = QuantizedTensor
-) -> list[Any]:
+def _joined(weight: Any, kinds: str, tensors: list[Tensor], ints: list[int], floats: list[float]) -> list[Any]:
     sources: dict[str, Any] = {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)}
 
     def argument(kind: Any) -> Any:

@@ -25,7 +25,9 @@ def quantize(weight: Tensor, format: Format, group: Group | None = None) -> Quan
         types = formats.part_types(weight.shape, weight.dtype, held).values()
         parts = [torch.zeros(shape, dtype=dtype, device=weight.device) for shape, dtype in types]
         return QuantizedTensor(parts, weight.shape, held)
-    packed = [_quantize(weight.detach()[piece], format, group) for piece in pieces(weight.shape)]
+    whole = group == "tensor" and weight.ndim == 2  # its rows share one scale
+    runs = [slice(None)] if whole else [piece for piece, _ in pieces(weight.shape)]
+    packed = [_quantize(weight.detach()[piece], format, group) for piece in runs]
     parts = [torch.cat(same) for same in zip(*(piece.parts() for piece in packed), strict=True)]
     return QuantizedTensor(parts, weight.shape, packed[0].quantization)
 

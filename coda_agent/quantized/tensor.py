@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -48,7 +49,7 @@ class QuantizedTensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(part.nbytes for part in self._parts)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -72,8 +73,9 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         value = self._parts[1].new_empty(self.shape)
-        for piece in () if self.is_meta else pieces(self.shape):
-            codes, scales, zeros = self._piece(piece).unpack()
+        for piece, packed in () if self.is_meta else pieces(self.shape):
+            parts = [part[packed] for part in self._parts]
+            codes, scales, zeros = QuantizedTensor(parts, value[piece].shape, self.quantization).unpack()
             levels = in_groups(codes.float(), self.quantization.group)
             levels = levels if zeros is None else levels - zeros[..., None]
             value[piece] = (levels * scales.float()[..., None]).flatten(-2)[..., : self.shape[-1]]
@@ -82,9 +84,6 @@ class QuantizedTensor(Tensor):
     def with_parts(self, change: Callable[[Tensor], Tensor]) -> QuantizedTensor:
         parts = [change(part) for part in self._parts]
         return QuantizedTensor(parts, (*parts[0].shape[:-3], *self.shape[-2:]), self.quantization)
-
-    def _piece(self, piece: slice) -> QuantizedTensor:
-        return self.with_parts(lambda part: part[piece]) if self.ndim == 3 else self
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise _read_only("assigning to its entries")
@@ -157,13 +156,12 @@ def dequantized(values: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(value.dequantize() if isinstance(value, QuantizedTensor) else value for value in values)
 
 
-def pieces(shape: Sequence[int]) -> Iterator[slice]:
-    """Runs of experts, so that a layer of hundreds needs little memory to work on. A matrix is one piece."""
-    if len(shape) == 2:
-        yield slice(None)
-        return
-    step = max(1, _PIECE // max(1, shape[1] * shape[2]))
-    yield from (slice(first, first + step) for first in range(0, max(shape[0], 1), step))
+def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+    """Runs of experts, or of a matrix's blocks of rows, that need little memory: in the value, and in the parts."""
+    unit = packing.BLOCK if len(shape) == 2 else 1
+    step = max(1, _PIECE // max(1, unit * math.prod(shape[1:])))
+    for first in range(0, -(-shape[0] // unit), step):
+        yield slice(first * unit, (first + step) * unit), slice(first, first + step)
 
 
 def in_groups(values: Tensor, group: int) -> Tensor:

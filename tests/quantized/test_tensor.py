@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import zlib
 
 import pytest
 import torch
@@ -53,12 +54,14 @@ def test_copies_moves_and_experts_stay_quantized(mode):
         assert all(part.is_meta for part in layer.to("meta").parts())
 
 
-def test_a_layer_of_experts_is_worked_on_in_pieces_with_the_same_result(monkeypatch):
-    dense = torch.randn(5, 8, 64).half()
-    whole = quantize(dense, "int4", 32).dequantize()
-    monkeypatch.setattr(tensor, "_PIECE", 2 * 8 * 64)
+@pytest.mark.parametrize("shape", [(5, 64, 64), (300, 64)])
+@pytest.mark.parametrize("group", [32, "tensor"])
+def test_a_large_weight_is_worked_on_in_pieces_with_the_same_result(shape, group, monkeypatch):
+    dense = torch.randn(shape).half()
+    whole = quantize(dense, "int4", group).dequantize()
+    monkeypatch.setattr(tensor, "_PIECE", 2 * 64 * 64)
     assert len(list(tensor.pieces(dense.shape))) == 3
-    assert torch.equal(quantize(dense, "int4", 32).dequantize(), whole)
+    assert torch.equal(quantize(dense, "int4", group).dequantize(), whole)
 
 
 @every_format
@@ -69,6 +72,15 @@ def test_it_is_saved_packed_and_loads_without_running_code(format):
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=True)["w"], w)
     assert torch.load(io.BytesIO(file.getvalue()), map_location="meta")["w"].is_meta
     assert_same(pickle.loads(pickle.dumps(w)), w)
+
+
+@pytest.mark.parametrize(("format", "size", "checksum"), [("int4", 2048, 0x8F66041C), ("int8", 4096, 0x91F8865F)])
+def test_saved_bytes_keep_their_meaning(format, size, checksum):
+    """If the packing changes, `restore` must convert the files that have this one."""
+    codes, scales = (torch.arange(size) % 251).byte().view(1, 1, -1), torch.arange(1.0, 65).view(1, 1, -1)
+    parts = (codes, scales, scales.byte() % 16) if format == "int4" else (codes, scales)
+    value = QuantizedTensor(parts, (64, 64), Quantization(format, 64)).dequantize()
+    assert zlib.crc32(str(value.long().tolist()).encode()) == checksum
 
 
 def test_a_file_in_another_order_of_codes_is_refused():
