@@ -8,16 +8,12 @@ from typing import Any
 
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
-from coda_agent.errors import CodaError, CompilerError, MachineError
-
 FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 FUNC_CACHE_PREFER_SHARED = 1
 LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 TENSOR_MAP_INTERLEAVE_NONE, TENSOR_MAP_L2_PROMOTION_128B, TENSOR_MAP_FILL_ZERO = 0, 2, 0
 TENSOR_MAP_BYTES = 128
 DEFAULT_SHARED_BYTES = 48 * 1024
-# How the names of the errors begin that blame a kernel or its launch. The others blame the machine.
-KERNEL_FAULTS = ("ILLEGAL_", "MISALIGNED_", "LAUNCH_", "INVALID_VALUE", "INVALID_ADDRESS_SPACE", "INVALID_CLUSTER_SIZE")
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -46,12 +42,12 @@ def call(name: str, *arguments: Any) -> None:
         raise error(name, status)
 
 
-def error(function: str, status: int) -> CodaError:
+def error(function: str, status: int) -> RuntimeError:
+    """It may come from an earlier kernel and have spoilt the context, so it has the type of PyTorch's CUDA errors."""
     found = c_char_p()
     library().cuGetErrorName(status, byref(found))
     name = found.value.decode() if found.value else f"error {status}"
-    kind = CompilerError if name.removeprefix("CUDA_ERROR_").startswith(KERNEL_FAULTS) else MachineError
-    return kind(f"the CUDA driver's {function} failed with {name}")
+    return RuntimeError(f"the CUDA driver's {function} failed with {name}")
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from coda_agent.compiler import Kernel, Plan, Target, driver, launcher
 from coda_agent.compiler.lowering import lower_with
 from coda_agent.compiler.memory import Strided
 from coda_agent.compiler.source import Descriptor, Emitted, Parameter, ScalarArgument
-from coda_agent.errors import CompilerError, MachineError
+from coda_agent.errors import CompilerError
 from coda_agent.primitives import parse, verify
 
 SOURCE = """
@@ -127,11 +127,10 @@ def test_a_kernel_with_another_calling_convention_is_refused(cuda, changes):
         start(**changes)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("ILLEGAL_ADDRESS", CompilerError), ("ECC_UNCORRECTABLE", MachineError)])
-def test_a_failed_launch_names_the_drivers_error(cuda, name, kind):
+def test_a_failed_launch_names_the_drivers_error(cuda):
     cuda.cuLaunchKernelEx.return_value = 700
-    cuda.cuGetErrorName = lambda status, found: setattr(found._obj, "value", f"CUDA_ERROR_{name}".encode())
-    with pytest.raises(kind, match=name):
+    cuda.cuGetErrorName = lambda status, found: setattr(found._obj, "value", b"CUDA_ERROR_ILLEGAL_ADDRESS")
+    with pytest.raises(RuntimeError, match="cuLaunchKernelEx failed with CUDA_ERROR_ILLEGAL_ADDRESS"):
         start()([1.0, 1024, [0, 0]])
 
 
