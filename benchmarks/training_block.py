@@ -108,7 +108,7 @@ def measure(width: int) -> dict[str, dict[str, Any]]:
     """Eager is timed apart. It draws less power, which would speed up whatever came next."""
     runs = dict(contenders(width))
     eager = {"eager": runs.pop("eager")}
-    times = race(runs, rounds=8, burst=0.3, graphed=True)
+    times = race(runs, rounds=5, burst=0.5, graphed=True)
     return times | race(eager, rounds=2, burst=0.2, graphed=True)
 
 

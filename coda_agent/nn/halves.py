@@ -129,17 +129,21 @@ def after_backward(
     d_down = d_stream.to(w.down.dtype)
     arguments = (d_down, w.down, gate, kept, w.gate_bias, w.up_bias)
     if gate.dtype == torch.float16:
-        d_gate, d_up, activated, overlap = ops.fp16_swiglu_backward(*arguments)
+        d_both, activated, overlap = ops.fp16_swiglu_backward(*arguments)
     else:
-        (d_gate, d_up, overlap), activated = ops.swiglu_backward(*arguments), kept
+        (d_both, overlap), activated = ops.swiglu_backward(*arguments), kept
     found = _projection_gradients("down", d_down, activated, wanted)
     del activated, d_down, arguments
+    d_gate, d_up = (half.unflatten(0, gate.shape[:-1]) for half in d_both.tensor_split(2, 1))
     d_stream, normed, found["gain"] = ops.gate_up_backward(
         d_gate, d_up, w.gate, w.up, hidden, w.gain, rstd, overlap, d_stream
     )
+    if wanted["gate"] and wanted["up"]:
+        found["gate"], found["up"] = (d_both.T @ normed.flatten(0, -2)).tensor_split(2)
+        wanted = {**wanted, "gate": False, "up": False}
     found.update(_projection_gradients("gate", d_gate, normed, wanted))
     found.update(_projection_gradients("up", d_up, normed, wanted))
-    del d_gate, d_up, normed
+    del d_both, d_gate, d_up, normed
     d_out = d_stream.to(w.out.dtype)
     found.update(_projection_gradients("out", d_out, attended, wanted))
     return d_out @ w.out, d_stream, found

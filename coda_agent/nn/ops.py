@@ -19,6 +19,10 @@ def _per_row(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
+def _side_by_side(x: Tensor) -> Tensor:
+    return x.new_empty((x.flatten(0, -2).shape[0], 2 * x.shape[-1]))
+
+
 def _projected(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
@@ -60,8 +64,8 @@ def swiglu(
 @program_op
 def swiglu_backward(
     d_out: Tensor, w_down: Tensor, gate: Tensor, activated: Tensor, gate_bias: Bias, up_bias: Bias
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _like(gate), _like(gate), _per_row(gate)
+) -> tuple[Tensor, Tensor]:
+    return _side_by_side(gate), _per_row(gate)
 
 
 @program_op
@@ -74,8 +78,8 @@ def fp16_swiglu(
 @program_op
 def fp16_swiglu_backward(
     d_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor, gate_bias: Bias, up_bias: Bias
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _like(gate), _like(up), _like(up), _per_row(up)
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _side_by_side(gate), _like(up), _per_row(up)
 
 
 @program_op

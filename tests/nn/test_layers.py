@@ -245,10 +245,12 @@ def test_at_real_sizes_every_product_lands_on_hopper_and_nothing_is_copied(extra
 
 
 def test_a_frozen_weight_costs_no_product():
-    def products(frozen):
-        return [op for op, _ in calls_of(fused, *draw("meta"), frozen)].count(torch.ops.aten.mm.default)
+    def entries(frozen):
+        products = [pair for op, pair in calls_of(fused, *drawn(), frozen) if op is torch.ops.aten.mm.default]
+        return sum(left.shape[0] * right.shape[1] for left, right in products)
 
-    assert products(("gate", "q")) == products(()) - 2
+    drawn = partial(draw, "meta")
+    assert entries(()) - entries(("gate", "q")) == sum(drawn()[0][name].numel() for name in ("gate", "q"))
 
 
 def test_each_op_describes_its_outputs_truly():

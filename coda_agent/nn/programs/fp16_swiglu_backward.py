@@ -1,9 +1,12 @@
 def kernel(d_out, w_down, gate, up, gate_bias, up_bias):
+    d_both, d_gate, d_up = side_by_side(gate.flatten(0, -2))
     with gemm(d_out, w_down) as d:
         g, u = tile(gate), tile(up)
         s = sigmoid(g)
         swish = g * s
         dg, du = d * u * (s + swish * (1 - s)), d * swish
-        d_gate, d_up, activated = store(dg), store(du), store(swish * u)
+        store(dg, into=d_gate)
+        store(du, into=d_up)
+        activated = store(swish * u)
         overlap = row_sum((g - per_column(gate_bias)) * dg + (u - per_column(up_bias)) * du)
-    return d_gate, d_up, activated, overlap
+    return d_both, activated, overlap

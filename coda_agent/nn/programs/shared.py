@@ -33,6 +33,13 @@ def least_gate():
     return 8.673617379884035e-19
 
 
+def side_by_side(gate):
+    # One tensor for the gradients of the gate and of `up`, so that one product gives both weights' gradients.
+    width = gate.shape[-1]
+    both = empty(gate.shape[0], 2 * width, dtype=gate.dtype)
+    return both, both[:, :width], both[:, width:]
+
+
 def store_split(x, total, rest):
     # An fp32 number as two halves: `total` is its rounding, and `rest` what that left out.
     return store(x, into=total), store(x - cast(x, total.dtype), into=rest)
