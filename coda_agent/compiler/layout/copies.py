@@ -68,7 +68,7 @@ def through_shared(
 @cache
 def through_pointers(layout: Layout, tensor: Addressing, storing: bool) -> Copy:
     routes = list(_lengthened(layout, tensor.vector, tensor.itemsize))
-    if storing and tensor.axis is not None:
+    if tensor.axis is not None:
         routes.append(cheapest_route(layout, _coalesced(layout, tensor.axis, tensor.vector), tensor.itemsize))
     copies = (Copy(route, route.cycles + _pointer_cycles(route.steps[-1], tensor, storing)) for route in routes)
     return min(copies, key=lambda copy: copy.cycles)
