@@ -300,8 +300,19 @@ class Epilogue:
             self.reduce_groups(reduction, self.filled(reduction.value, self.layout_for(reduction)))
             return
         by_row, frame = reduction.axis == "row", value.frame
-        fields = step(reduction.statistic, "fields", value.name, self.mask(frame, not by_row, by_row))
-        fields = self.name(self.body, "fields", self.fold_chunk(reduction, fields), reduction.value.line)
+        masked, bare = (
+            self.fold_chunk(reduction, step(reduction.statistic, "fields", value.name, mask))
+            for mask in (self.mask(frame, not by_row, by_row), None)
+        )
+        if by_row and self.ragged and frame.lanes.period == 1 and self.plan.chunk < self.plan.tile_n:
+            # Only chunks at the edge pay for the mask, which is two instructions an element.
+            fields = self.parameters.fresh("fields")
+            with self.body.under(f"if (strip + 1) * {self.count(frame)} <= {self.width(frame)}"):
+                self.body.add(f"{fields} = {bare}", reduction.value.line)
+            with self.body.under("else"):
+                self.body.add(f"{fields} = {masked}", reduction.value.line)
+        else:
+            fields = self.name(self.body, "fields", masked, reduction.value.line)
         if by_row and self.plan.chunk < self.plan.tile_n:
             running = self.parameters.fresh("running")
             merged = step(reduction.statistic, "merge", running, fields)

@@ -1,34 +1,38 @@
 """The launch that sorts rows by expert, for all the blocks that share their ids."""
 
-from coda_agent.compiler.device.routes import MAX_HEIGHT
+from coda_agent.compiler.device.routes import RUN
 from coda_agent.compiler.memory import Route
-from coda_agent.compiler.source import Code, Emitted, Parameters, triton_kernel
+from coda_agent.compiler.source import Code, Emitted, Parameters, ceil_div, triton_kernel
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import padded
 
-IDS_PER_WARP = 256
-LEAST_STEP, MOST_STEP = 256, 4096
+LEAST_STEP, MOST_STEP = 128, 4096  # ids that are counted at once
+MOST_WARPS = 16
+TILES_BY_EXPERTS = 4096  # the most pairs that are compared at once
 
 
 def emit(route: Route, target: Target) -> Emitted:
-    assert route.height <= MAX_HEIGHT.value
     parameters, code = Parameters(), Code()
     (row_count,), (stride,) = route.ids.shape, route.ids.strides
-    step = min(max(padded(max(row_count, 1)), LEAST_STEP), MOST_STEP)
-    arguments = [
+    bins, step = max(padded(route.expert_count), 32), min(max(padded(max(row_count, 1)) // 2, LEAST_STEP), MOST_STEP)
+    tiles = max(TILES_BY_EXPERTS // max(bins, 256), 1)
+    runs = ceil_div(row_count, RUN.value)
+    grid = min(max(runs, ceil_div(route.capacity, tiles)), target.multiprocessors)
+    ids = [
         parameters.pointer("ids", route.ids),
-        "1" if stride == 1 else parameters.stride("stride", stride, aligned=False),
+        parameters.stride("stride", stride, aligned=False),
         parameters.size("row_count", row_count),
         parameters.size("expert_count", route.expert_count),
-        parameters.size("height", route.height),
-        parameters.size("capacity", route.capacity),
     ]
     tables = [parameters.pointer(name, getattr(route, name)) for name in ("count", "experts", "sizes", "rows")]
-    code.add(f"route = {', '.join(tables)}")
-    code.add(f"routes.sort({', '.join(arguments)}, route, {max(padded(route.expert_count), 64)}, {step})")
-    grid = min(route.expert_count, target.multiprocessors) if row_count else 0
-    return triton_kernel(code, parameters, grid, target, max(step // IDS_PER_WARP, 4), modules=["routes"])
+    share = parameters.size("share", ceil_div(runs, max(grid, 1)) * RUN.value)
+    capacity = parameters.size("capacity", route.capacity)
+    code.add(f"ids, route = ({', '.join(ids)}), ({', '.join(tables)})")
+    code.add(
+        f"routes.sort(ids, route, {share}, {capacity}, {route.height}, {padded(route.height)}, {bins}, {step}, {tiles})"
+    )
+    return triton_kernel(code, parameters, grid, target, min(step // 32, MOST_WARPS), modules=["routes"])
 
 
 def experts_met(block: Block) -> float:

@@ -28,8 +28,12 @@ def send(descriptor, batch, row, column, tile):
 
 
 @triton.jit
-def prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+def dot_in_slices(left, right, products, precision: tl.constexpr):
+    """Each of `products` takes its own slice of K, and so its own warp: a small tile has no other work to share."""
+    SLICES: tl.constexpr = products.shape[0]
+    lefts = tl.permute(tl.reshape(left, (left.shape[0], SLICES, left.shape[1] // SLICES)), (1, 0, 2))
+    rights = tl.reshape(right, (SLICES, right.shape[0] // SLICES, right.shape[1]))
+    return arithmetic.dot(lefts, rights, products, precision)
 
 
 @triton.jit

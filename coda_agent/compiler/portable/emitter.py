@@ -20,8 +20,7 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
     along_m = not by_descriptor and any(memory.find(term.left).strides[2] != 1 for term in block.terms)
     parameters.size("M", block.height, aligned=along_m)
     epilogue = (DescriptorEpilogue if by_descriptor else PointerEpilogue)(block, plan, memory, parameters)
-    mainloops = Mainloops(epilogue, by_descriptor)
-    products = mainloops.emit() if block.accumulators else Code()
+    products = Mainloops(epilogue, by_descriptor).emit() if block.accumulators else Code()
     if block.mixture:
         _mix(block.mixture, epilogue)
     epilogue.emit()
@@ -35,11 +34,11 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
 
     if by_descriptor and _fills_a_multiprocessor(block, plan):
         # Flattened into one loop, a tile's first loads run under the epilogue before it. That takes two counters.
-        tile_count, flatten = parameters.size("tile_count", grid), len(mainloops.loops) == 1
+        # With more than one product in such a loop, `ptxas` serializes them.
+        tile_count, flatten = parameters.size("tile_count", grid), len(block.terms) == 1
         code.add("finished = tl.program_id(0) - tl.num_programs(0)")
         with code.under(f"for tile in tl.range(tl.program_id(0), {tile_count}, tl.num_programs(0), flatten={flatten})"):
             locate("tile")
-            code.extend(epilogue.hints)
             code.extend(products)
             code.add("finished += tl.num_programs(0)")
             locate("finished")
@@ -50,7 +49,6 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
         if epilogue.route and not routing.needs_idle_tiles(block):
             with code.under(f"if row_tile >= tl.load({parameters.pointer('count_of_route', epilogue.route.count)})"):
                 code.add("return")
-        code.extend(epilogue.hints)
         code.extend(products)
         _finish(code, epilogue)
     return triton_kernel(code, parameters, grid, target, plan.warps, plan.stages, ["portable"]), epilogue.partials

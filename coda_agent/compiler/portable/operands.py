@@ -11,7 +11,7 @@ from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import padded, place
 
-MAX_BOX = 256
+MAX_BOX = 256  # also the longest step of K that warps do not divide among themselves
 
 
 def fp32_precision() -> str:
@@ -40,12 +40,15 @@ class Mainloops:
         self.block, self.plan, self.parameters = epilogue.block, epilogue.plan, epilogue.parameters
         self.epilogue, self.by_descriptor = epilogue, by_descriptor
         self.loops = loops_of(self.block, epilogue.memory)
+        self.sliced = self.plan.tile_k > MAX_BOX
         self.code = Code()
 
     def emit(self) -> Code:
         plan, code = self.plan, self.code
-        for index in range(len(self.block.accumulators)):
-            code.add(f"product{index} = tl.zeros(({plan.tile_m}, {plan.tile_n}), tl.float32)", self.block.line)
+        products = [f"product{index}" for index in range(len(self.block.accumulators))]
+        shape = (plan.warps,) * self.sliced + (plan.tile_m, plan.tile_n)
+        for product in products:
+            code.add(f"{product} = tl.zeros({shape}, tl.float32)", self.block.line)
         if not self.by_descriptor:
             self.index_operands()
         for number, loop in enumerate(self.loops):
@@ -64,6 +67,8 @@ class Mainloops:
             if peeled:
                 code.add(f"first_k = {depth} // {plan.tile_k} * {plan.tile_k}")
                 self.step(number, loop, depth)
+        for product in products if self.sliced else ():
+            code.add(f"{product} = tl.sum({product}, 0)", self.block.line)
         return code
 
     def index_operands(self) -> None:
@@ -86,11 +91,13 @@ class Mainloops:
             code.add(f"ks = first_k + tl.arange(0, {self.plan.tile_k})")
         code.add(f"left{number} = {self.left(loop.left, depth)}")
         for index, right in loop.rights.items():
-            weights = (
-                self.widened(loop.packed[index], right, depth) if index in loop.packed else self.right(right, depth)
+            weight = loop.packed.get(index)
+            code.add(
+                f"right{number}_{index} = {self.widened(weight, right, depth) if weight else self.right(right, depth)}"
             )
-            code.add(f"right{number} = {weights}")
-            product = f"arithmetic.dot(left{number}, right{number}, product{index}, {precision!r})"
+        dot = "portable.dot_in_slices" if self.sliced else "arithmetic.dot"
+        for index in loop.rights:
+            product = f"{dot}(left{number}, right{number}_{index}, product{index}, {precision!r})"
             code.add(f"product{index} = {product}", self.block.line)
 
     def left(self, tensor: Strided, depth: str | None) -> str:

@@ -8,7 +8,7 @@ from coda_agent.compiler.layout.packing import BLOCK
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.planner import size_class
-from coda_agent.compiler.portable.operands import takes_descriptors
+from coda_agent.compiler.portable.operands import MAX_BOX, takes_descriptors
 from coda_agent.compiler.source import ceil_div
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
@@ -22,7 +22,9 @@ STAGING_BYTES = 32 * 1024  # for an epilogue's boxes
 Tiling = tuple[int, int, int, int, int]
 BY_DESCRIPTOR: list[Tiling] = [(128, 256, 64, 4, 8), (128, 128, 64, 3, 4), (128, 128, 64, 3, 8), (64, 128, 64, 4, 4)]
 BY_POINTER: list[Tiling] = [(128, 128, 64, 4, 8), (128, 256, 64, 4, 8), (64, 128, 64, 4, 4)]
-SMALL: list[Tiling] = [(64, 64, 64, 5, 4), (64, 32, 128, 5, 4), (32, 32, 128, 5, 4), (16, 16, 256, 4, 4)]
+SMALL: list[Tiling] = [(64, 64, 64, 5, 4), (64, 32, 128, 5, 4), (32, 32, 128, 5, 4)]
+NARROWEST: Tiling = (16, 16, 256, 4, 4)
+SLICED: list[Tiling] = [(32, 16, 512, 3, 8), (32, 16, 1024, 2, 16), (32, 32, 512, 3, 8)]  # warps share K
 IN_FP32: list[Tiling] = [(64, 64, 32, 4, 4), (128, 128, 32, 4, 8)]
 
 
@@ -45,10 +47,14 @@ def _products(block: Block, memory: Memory, target: Target) -> list[Plan]:
         return [_fitted(block, tiling, target) for tiling in IN_FP32]
     if takes_descriptors(block, memory, target):
         chunk = max(CHUNK, place(block).least_chunk)
-        plans = [_fitted(block, tiling, target, STAGING_BYTES) for tiling in BY_DESCRIPTOR + SMALL]
+        plans = [_fitted(block, tiling, target, STAGING_BYTES) for tiling in (*BY_DESCRIPTOR, *SMALL, NARROWEST)]
         plans = [replace(plan, chunk=min(plan.tile_n, chunk)) for plan in plans]
     else:
-        plans = [_fitted(block, tiling, target) for tiling in BY_POINTER + SMALL]
+        deep = not block.quantized and max(term.left.shape[2] for term in block.terms) >= SLICED[0][2]
+        narrow = SLICED if deep and max(place(block).least_chunk, LEAST_DOT) * _count(block) <= 32 else [NARROWEST]
+        # Few rows wait on memory, and many narrow tiles keep the most loads in flight.
+        wide = BY_POINTER if _height(block) >= 64 else []
+        plans = [_fitted(block, tiling, target) for tiling in wide + SMALL + narrow]
     return _busy_first(block, plans, target.multiprocessors * 3 // 4)
 
 
@@ -83,7 +89,7 @@ def _fitted(block: Block, tiling: Tiling, target: Target, reserved_bytes: int = 
     tile_k = min(tile_k, BLOCK) if block.quantized else tile_k
     stage_bytes = max((tile_m + tile_n * count) * tile_k * block.dtype.itemsize, 1)
     stages = max(1, min((target.shared_bytes - reserved_bytes) // stage_bytes, stages))
-    warps = min(warps, 4) if tile_k and tile_m * tile_n * count < 128 * 128 else warps
+    warps = min(warps, 4) if 0 < tile_k <= MAX_BOX and tile_m * tile_n * count < 128 * 128 else warps
     return Plan("portable", tile_m, tile_n, tile_k, tile_n, stages, warps=warps)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from coda_agent.compiler.epilogue import Epilogue, Frame, Value
-from coda_agent.compiler.memory import LINE_BYTES, TMA_ALIGNMENT, Memory, Strided
+from coda_agent.compiler.memory import TMA_ALIGNMENT, Memory, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.portable.operands import MAX_BOX, descriptor
 from coda_agent.compiler.source import Code, Parameters
@@ -13,7 +13,6 @@ from coda_agent.primitives.ir import Block, Node, Store, Tile
 NARROWEST_BOX_BYTES = 32
 
 
-PREFETCH = True
 TMA_IN = True
 TMA_OUT = True
 
@@ -23,7 +22,6 @@ class PointerEpilogue(Epilogue):
 
     def __init__(self, block: Block, plan: Plan, memory: Memory, parameters: Parameters) -> None:
         super().__init__(block, plan, memory, parameters)
-        self.hints = Code()  # before the product
         self.loads = self.indices = Code()  # at the start of each chunk
 
     def fetch(self, node: Node, frame: Frame, load: Callable[[str], str]) -> str:
@@ -39,19 +37,8 @@ class DescriptorEpilogue(PointerEpilogue):
         assert isinstance(node.type, Tile)
         whole = node.op is ir.LOAD and node.type.by_row and not node.type.repeats
         tensor = self.memory.find(node.attribute)
-        if whole and tensor.strides[1] == 1 and PREFETCH:
-            self.prefetch(tensor, frame, node.line)
         place = whole and TMA_IN and self.box("in", tensor, frame)
         return f"portable.box({place})" if place else super().fetch(node, frame, load)
-
-    def prefetch(self, tensor: Strided, frame: Frame, line: int) -> None:
-        """An input travels to L2 during the product, so the tensor cores do not wait for memory's bandwidth later."""
-        plan, parameters = self.plan, self.parameters
-        lanes, step = frame.lanes.count(plan.tile_n), LINE_BYTES // tensor.dtype.itemsize
-        rows = f"(batch * M + tl.minimum(row_tile * {plan.tile_m} + tl.arange(0, {plan.tile_m}), M - 1))[:, None]"
-        columns = f"column_tile * {lanes} + tl.arange(0, {max(lanes // step, 1)}) * {step}"
-        address = parameters.address("in", tensor, rows, f"tl.minimum({columns}, {self.width(frame)} - 1)[None, :]")
-        self.hints.add(f"portable.prefetch({address})", line)
 
     def store(self, store: Store, value: Value) -> None:
         target = self.memory.find_writable(store.target)

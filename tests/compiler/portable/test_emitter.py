@@ -24,6 +24,13 @@ def test_an_epilogue_in_chunks_computes_the_meaning(name):
     assert_matches_meaning(CASES[name].source, arguments, plans={0: Plan("portable", 256, 128, 16, 32, 1)})
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_warps_that_share_k_compute_the_meaning(device):
+    case = CASES["sums_of_products"]
+    arguments = case.arguments({"M": 5, "N": 19, "K": 1101}, device=device)
+    assert_matches_meaning(case.source, arguments, plans={0: Plan("portable", 16, 16, 512, 16, 2, warps=8)})
+
+
 def test_a_label_past_the_last_column_picks_nothing_from_the_tiles_overhang():
     lines = "y = row_sum(where(column_index() == per_row(at) - 5, acc + 1, 0))", "return y"
     case = epilogue(*lines, inputs="at: int64[M] below 80")
