@@ -28,6 +28,8 @@ class Plan:
     input_slots: int = 0  # each consumer fetches tile inputs by TMA itself, this many chunks ahead
     staging: int = 2  # each consumer's buffers for TMA stores
     multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
+    lookahead: int = 0  # operands are brought into the L2 cache this many steps before they are loaded
+    warm_inputs: bool = False  # and so are the tile's inputs, as its product ends
     rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
 
     @property
@@ -42,7 +44,10 @@ class Plan:
     @property
     def rows(self) -> int:
         """The rows that one run of the epilogue covers."""
-        return WGMMA_ROWS if self.backend == "hopper" and not self.swapped else self.tile_m // self.team
+        if self.swapped:  # at most 32 registers for a value and its shares of K, and some rows for each worker
+            most = 1024 * self.warps // self.tile_n // min(self.split_k, 4)
+            return max(8, min(self.tile_m // self.split_k, most))
+        return WGMMA_ROWS if self.backend == "hopper" else self.tile_m // self.team
 
     @property
     def sharers(self) -> int:
@@ -58,4 +63,6 @@ class Plan:
         inputs = ", inputs by ring" * self.ring_inputs + ", prefetch" * self.prefetch
         inputs += f", inputs by TMA {self.input_slots} ahead" * bool(self.input_slots)
         sharing = ", multicast" * self.multicast + f", K split in {self.split_k}" * (self.split_k > 1)
+        if self.swapped:
+            return f"{tile}, swapped operands, {self.warps} warps{inputs}{sharing}"
         return f"{tile}, {self.consumers}, chunks of {self.chunk}{inputs}{sharing}"

@@ -24,6 +24,8 @@ MODEL_ERROR = 0.05
 MAX_STAGES, LEAST_STAGES = 8, 4
 CHUNKS = (64, 32)  # 32 registers a thread for each value, or 16 where that would spill
 RESERVED_SHARED_BYTES = 3 * 1024  # barriers, and Triton's scratch for a column's reduction
+LONG_RUN = 2  # tiles for each multiprocessor
+CACHED_OPERAND_BYTES = 16 << 20
 LEAST_SPLIT_STEPS = 16  # for each share of K, or handing the sums over costs more than it saves
 # Consumers, the tile's rows, and the columns of all its accumulators together.
 ARRANGEMENTS: list[tuple[Consumers, int, int]] = [
@@ -130,9 +132,8 @@ def _tilings(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
     for (consumers, tile_m, columns), widest in itertools.product(ARRANGEMENTS, CHUNKS):
         tile_n = max(columns // padded(count), least)
         chunk = max(least, math.gcd(tile_n, widest))
-        # The tiles in flight ask least of the L2 cache when they cover a square.
-        group = 2 ** max(1, round(math.log2(target.multiprocessors * tile_n * count / tile_m) / 2))
-        plan = Plan("hopper", tile_m, tile_n, STEP, chunk, 2, group, consumers=consumers)
+        plan = Plan("hopper", tile_m, tile_n, STEP, chunk, 2, consumers=consumers)
+        plan = _shared_loads(block, plan, target)
         accumulator_registers = tile_m // plan.team * tile_n * count // 128
         if tile_n * count > MAX_ACCUMULATOR_COLUMNS or accumulator_registers > 192 or tile_n % chunk:
             continue
@@ -140,9 +141,26 @@ def _tilings(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
             continue
         if consumers != "pingpong" or tiles_each(block, plan, target) > 1 or block.hints.schedule:
             yield plan
-        for split in (replace(plan, split_k=shares) for shares in (2, 4) if steps >= LEAST_SPLIT_STEPS * shares):
+        for split in (
+            replace(plan, split_k=shares, multicast=False) for shares in (2, 4) if steps >= LEAST_SPLIT_STEPS * shares
+        ):
             if consumers != "pingpong" and tiles_each(block, split, target, size_class(block) // 2 + 1) == 1:
                 yield split
+
+
+def _shared_loads(block: Block, plan: Plan, target: Target) -> Plan:
+    """How a product of many rounds of tiles spares the L2 cache."""
+    if (
+        tiles_each(block, plan, target, size_class(block) // 2 + 1) < LONG_RUN
+        or size_class(block) < plan.group * plan.tile_m
+    ):
+        return plan
+    # A group's left operands should stay in the cache while its columns go by.
+    depth = sum(term.left.shape[2] for term in block.accumulators[0])
+    group = 2 * plan.group if 2 * plan.group * plan.tile_m * depth * 2 <= CACHED_OPERAND_BYTES else plan.group
+    # Ping-pong tiles of 192 columns measure no faster with multicast, which ties two thread blocks' pace together.
+    widest = plan.consumers == "pingpong" and plan.tile_n * len(block.accumulators) >= 192
+    return replace(plan, group=group, multicast=not widest)
 
 
 def _hinted(block: Block, plans: list[Plan]) -> list[Plan]:

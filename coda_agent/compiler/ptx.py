@@ -65,6 +65,13 @@ def _multicast(code: str, size: int) -> str:
     return _replaced(_TMA_LOAD, to_all, code)
 
 
+def _into_cache(code: str, _: int) -> str:
+    """Each load goes only as far as the L2 cache."""
+    return _replaced(
+        _TMA_LOAD, lambda load: f"cp.async.bulk.prefetch.tensor.3d.L2.global {load[3].split('], ')[1]}];", code
+    )
+
+
 def _arrive_everywhere(code: str, size: int) -> str:
     return _replaced(_ARRIVE, lambda arrive: "\n".join(_arrive_at(rank, arrive, "") for rank in range(size)), code)
 
@@ -117,5 +124,6 @@ def _replaced(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], s
 
 
 _RULES = {
-    rule.__name__.lstrip("_"): rule for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _one_wgmma)
+    rule.__name__.lstrip("_"): rule
+    for rule in (_cluster, _meet, _multicast, _into_cache, _arrive_everywhere, _publish, _one_wgmma)
 }

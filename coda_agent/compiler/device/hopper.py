@@ -96,6 +96,14 @@ def fetch(descriptor, batch, row, column, landed, memory, index):
 
 
 @gluon.jit
+def warm(descriptor, batch, row, column, ring, memory):
+    """Bring a box into the L2 cache. The ring and the memory only give Triton a load to emit."""
+    marks.begin("into_cache", 0)
+    fetch(descriptor, batch, row, column, ring[0].index(0), memory, 0)
+    marks.end()
+
+
+@gluon.jit
 def take(full, turn):
     """A consumer's next slot, once its bytes have landed."""
     slot = turn % full.shape[0]

@@ -18,6 +18,7 @@ from coda_agent.primitives.ir import Block, Reduction
 
 # An even share among three warpgroups. The producer then gives most of its own to the consumers.
 REGISTERS_AT_LAUNCH = 168
+WARMING_TURNS = 8
 
 IMPORTS = """\
 import triton.language as tl
@@ -138,19 +139,56 @@ class _Writer:
         code.add("turn = 0")
         with self.each_tile(code, alternate=False):
             code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
-            for loop, steps in zip(self.geometry.loops, self.steps, strict=True):
+            if plan.lookahead:
+                following = "gl.minimum(tile + gl.num_programs(0), tile_count - 1)"
+                code.add(f"next_tile = hopper.locate({following}, row_tiles, column_tiles, group)")
+            for at, (loop, steps) in enumerate(zip(self.geometry.loops, self.steps, strict=True)):
                 size = (plan.tile_m + plan.tile_n * len(loop.rights)) * STEP * 2
                 with code.under(f"for step in range({', '.join(self.step_range(steps))})"):
                     code.add(f"slot, landed = hopper.claim(ring, turn, {size})")
                     code.add(f"hopper.fetch({self.operand('a', loop.left, 'row', plan.tile_m)}, landed, lefts, slot)")
                     with code.under("if turn % 2 == rank") if plan.multicast else nullcontext():
                         self.fetch_rights(code, loop)
+                    if plan.lookahead:
+                        self.look_ahead(code, at)
                     code.add("turn += 1")
+            if plan.warm_inputs and self.geometry.tma_inputs:
+                self.warm_inputs(code)
             if plan.ring_inputs and self.geometry.tma_inputs:
                 self.fetch_ring_inputs(code)
         if plan.multicast:
             code.add("cluster.outlast_partner(ring, turn)")
         return code
+
+    def look_ahead(self, code: Code, at: int) -> None:
+        """Past its loop's end a step lies in the next loop, or in the next tile's first."""
+        loops, here = self.geometry.loops, "(batch, row_tile, column_tile)"
+        code.add(f"later = step + {self.plan.lookahead}")
+        with code.under(f"if later < {self.steps[at]}"):
+            self.warm_step(code, loops[at], here, "later")
+        with code.under("else"):
+            tile = here if at + 1 < len(loops) else "next_tile"
+            self.warm_step(code, loops[(at + 1) % len(loops)], tile, f"(later - {self.steps[at]})")
+
+    def warm_step(self, code: Code, loop: Loop, tile: str, step: str) -> None:
+        """The tiles in flight share each operand, and take turns to ask for it."""
+        plan, width = self.plan, self.geometry.piece_width
+        code.add(f"depth, down, across = {tile}")
+        with code.under(f"if ({step} + across) % {WARMING_TURNS} == 0"):
+            left = self.operand("a", loop.left, f"down * {plan.tile_m}", plan.tile_m, "depth", step)
+            code.add(f"hopper.warm({left}, ring, lefts)")
+        with code.under(f"if ({step} + down) % {WARMING_TURNS} == 0"):
+            for right, piece in itertools.product(loop.rights.values(), range(self.geometry.pieces)):
+                source = self.operand("b", right, f"across * {plan.tile_n} + {piece * width}", width, "depth", step)
+                code.add(f"hopper.warm({source}, ring, rights0)")
+
+    def warm_inputs(self, code: Code) -> None:
+        chunks = self.geometry.chunks
+        with code.under(f"for part in range({self.plan.sharers * chunks})"):
+            row, strip = f"row + part // {chunks} * {self.plan.rows}", f"column_tile * {chunks} + part % {chunks}"
+            for node, item in self.geometry.tma_inputs.items():
+                if not item.repeats:
+                    code.add(f"hopper.warm({self.epilogue.source(node, row, strip)}, ring, lefts)", node.line)
 
     def fetch_rights(self, code: Code, loop: Loop) -> None:
         width, pieces = self.geometry.piece_width, self.geometry.pieces
@@ -160,14 +198,14 @@ class _Writer:
                 source = self.operand("b", loop.rights[accumulator], f"column + {piece * width}", width)
                 code.add(f"{fetch}({source}, landed, rights{at}, slot * {len(run) * pieces} + {index})")
 
-    def operand(self, stem: str, tensor: Strided, first: str, extent: int) -> str:
+    def operand(
+        self, stem: str, tensor: Strided, first: str, extent: int, batch: str = "batch", step: str = "step"
+    ) -> str:
         """A descriptor and coordinates for one step of an operand, [batch, M or N, K], in either major order."""
-        batch = "batch" if tensor.shape[0] > 1 and tensor.strides[0] else "0"
+        batch = batch if tensor.shape[0] > 1 and tensor.strides[0] else "0"
         if tensor.suits_tma:
-            return f"{self.parameters.descriptor(stem, tensor, (extent, STEP))}, {batch}, {first}, step * {STEP}"
-        return (
-            f"{self.parameters.descriptor(stem, tensor.transposed(), (STEP, extent))}, {batch}, step * {STEP}, {first}"
-        )
+            return f"{self.parameters.descriptor(stem, tensor, (extent, STEP))}, {batch}, {first}, {step} * {STEP}"
+        return f"{self.parameters.descriptor(stem, tensor.transposed(), (STEP, extent))}, {batch}, {step} * {STEP}, {first}"
 
     def fetch_ring_inputs(self, code: Code) -> None:
         geometry, plan = self.geometry, self.plan

@@ -12,6 +12,7 @@ from coda_agent.compiler.source import ceil_div
 from coda_agent.primitives import ir
 from coda_agent.primitives.builder import GROUP, SPREAD, WIDEN
 from coda_agent.primitives.ir import Block, Node, Tile
+from coda_agent.primitives.lanes import padded
 from coda_agent.primitives.pairs import JOIN, SPLIT
 
 # ALU and special-function instructions for each element, as device/arithmetic.py and device/statistics.py spell them.
@@ -36,7 +37,9 @@ MAPS: dict[str, tuple[float, float]] = {
 }
 STATISTICS: dict[str, tuple[float, float]] = {"logsumexp": (4, 1), "var": (4, 0)}
 MMA_ROWS = 64
-ACROSS_WARPS = 3  # More ALU instructions for each element of a column's reduction: its rows lie in other threads.
+MULTIPROCESSORS = 132
+MULTICAST_SHARE = 0.75  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
+ACROSS_WARPS = 2  # More ALU instructions for each element of a column's reduction: its rows lie in other threads.
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class TileCosts:
     steps: int  # of K
     step_flops: int
     step_bytes: int
+    step_demand: int  # bytes that it asks of the L2 cache, times the share of the multiprocessors that do so
     step_reads: int  # bytes that its MMAs read from shared memory
     staging_bytes: int  # of shared memory that the ring cannot have
     chunks: int
@@ -95,10 +99,13 @@ def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
     # Beside the accumulators live a chunk's inputs or what has become of them, one packed result, and any prefetch.
     in_hand = max(ring + read, 4 * _kept_elements(block, elements))
     working = (in_hand + max(stored, default=0) + read * (plan.prefetch and chunks > 1)) / chunks
+    tiles = block.batch * ceil_div(padded(max(block.height, 1)), plan.tile_m) * ceil_div(block.width, plan.tile_n)
+    crowd = min(1.0, tiles * plan.split_k / MULTIPROCESSORS)
     return TileCosts(
         steps=steps,
         step_flops=plan.tile_m * columns * depth_bytes,  # in bf16's worth: fp32 operands take twice as long
         step_bytes=(plan.tile_m + columns) * depth_bytes,
+        step_demand=round((plan.tile_m + columns * (MULTICAST_SHARE if plan.multicast else 1)) * depth_bytes * crowd),
         step_reads=plan.tile_m // MMA_ROWS * (columns + MMA_ROWS * mmas) * depth_bytes,
         staging_bytes=geometry.epilogue_bytes if geometry else 0,
         chunks=chunks,

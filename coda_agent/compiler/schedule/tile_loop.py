@@ -19,6 +19,7 @@ CODE_MISS_CYCLES = 0.22  # For each byte beyond it, in each tile.
 SHARING_DRAG = 0.07  # The share that a product loses when two consumers must both free each slot.
 
 LEAST_STEP_CYCLES = 250  # However small the tile, a step of K waits for its barriers and its four dependent MMAs.
+CACHE_RATE = 54  # Bytes a cycle from the L2 cache to each multiprocessor, when all ask. On an H100; an H200 gives more.
 HANDOVER_CYCLES = 5000  # From the shares of a split product to their sum.
 
 INSTRUCTION_BYTES, GROUP_THREADS = 16, 128
@@ -84,7 +85,7 @@ class _Tile:
 
     def __init__(self, costs: TileCosts, plan: Plan, mainloop: Mainloop, machine: Machine) -> None:
         self.costs, self.rate = costs, {name: unit.rate for name, unit in machine.units.items()}
-        self.product = round(costs.steps * max(mainloop.step, LEAST_STEP_CYCLES))
+        self.product = round(costs.steps * max(mainloop.step, LEAST_STEP_CYCLES, costs.step_demand / CACHE_RATE))
         self.first_step = machine.units["load"].latency + round(costs.step_bytes / self.rate["load"])
         self.ring_frees = max(0, round(self.product - mainloop.slots * mainloop.step))
         # Stores leave beside the epilogue, which stands still whenever its staging buffers are all in flight.
