@@ -18,9 +18,11 @@ from coda_agent.compiler.portable.plans import portable_plans
 from coda_agent.compiler.source import Emitted
 from coda_agent.compiler.target import Target
 from coda_agent.errors import CompilerError, InputError
-from coda_agent.primitives.ir import Argument, Block, Program, Reduction, View
+from coda_agent.primitives.ir import Argument, Block, Hints, Program, Reduction, View
 
 BACKENDS = (None, "hopper", "portable")
+# Up to so many rows a dense product is likely to be faster with its operands swapped, and up to so many it may be.
+FEW_ROWS, SOME_ROWS = 64, 128
 
 
 def candidate_plans(
@@ -56,7 +58,11 @@ def _obstacle(block: Block, memory: Memory, target: Target) -> str:
 def _hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
     if block.experts or block.quantized:
         return swapped.plans(block, memory, target)
-    return planner.hopper_plans(block, memory, target)  # SWAPPED: few tokens, once it has run on a GPU
+    dense = planner.hopper_plans(block, memory, target)
+    if block.height > SOME_ROWS or block.hints != Hints() or swapped.obstacle(block, memory, target):
+        return dense
+    narrow = swapped.plans(block, memory, target)
+    return [*narrow, dense[0]] if block.height <= FEW_ROWS else [*dense[:2], *narrow[:2]]
 
 
 def lower_within_budget(

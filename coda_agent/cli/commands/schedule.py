@@ -91,4 +91,5 @@ def _block_reports(task_name: str, file: Path) -> tuple[dict[str, int], list["Re
     return task.shapes[0], [
         schedule_block(block, plans[0], Memory(arguments)).report(f"block {number}", block.line)
         for number, (block, plans) in enumerate(zip(program.blocks, candidates, strict=True), 1)
+        if not plans[0].swapped  # that kernel has one role for all its warps, and so nothing to schedule
     ]

@@ -8,13 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from coda_agent.compiler.device import marks, tiles
 from coda_agent.compiler.device.hopper import log2
-from coda_agent.compiler.device.versions import barrier, reinterpret
-
-
-@gluon.constexpr_function
-def layout(columns, vector, warps):
-    lanes = min(columns // vector, 32)
-    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0])
+from coda_agent.compiler.device.versions import reinterpret
 
 
 @gluon.constexpr_function
@@ -57,10 +51,8 @@ def hand_over(product, sums, size):
 @gluon.jit
 def meet(SHARES: gl.constexpr):
     """Wait for the other programs of the cluster. What they have stored is then visible."""
-    barrier()
     marks.begin("meet", SHARES)
     marks.end()
-    barrier()
 
 
 @gluon.jit

@@ -75,7 +75,7 @@ def first_of(x, VECTOR: gl.constexpr):
 
 
 @gluon.jit
-def fetch_rows(ring, slot, starts, inside, step, depth):
+def fetch_rows(ring, slot, step, depth, starts, inside):
     """A step of a matrix whose rows start at these pointers."""
     _, ks = copy_indices(ring)
     first = step * ring.shape[2]
@@ -88,7 +88,7 @@ def fetch_rows(ring, slot, starts, inside, step, depth):
 
 
 @gluon.jit
-def fetch_columns(ring, slot, start, stride, width, step, depth):
+def fetch_columns(ring, slot, step, depth, start, stride, width):
     """A step of weights that are contiguous along N, of which `width` columns remain."""
     ks, columns = copy_indices(ring)
     first, inside = step * ring.shape[1], columns < width
@@ -98,7 +98,7 @@ def fetch_columns(ring, slot, start, stride, width, step, depth):
 
 
 @gluon.jit
-def fetch_codes(ring, slot, start, stride, width, step, depth, STEP: gl.constexpr):
+def fetch_codes(ring, slot, step, depth, start, stride, width, STEP: gl.constexpr):
     """A slot has a row of 16-bit words for each block of the weights' rows. Those beyond `width` repeat the last."""
     block, words = copy_indices(ring)
     inside = None
@@ -109,7 +109,7 @@ def fetch_codes(ring, slot, start, stride, width, step, depth, STEP: gl.constexp
 
 
 @gluon.jit
-def fetch_factors(ring, slot, start, stride, width, step, depth, STEP: gl.constexpr, GROUP: gl.constexpr):
+def fetch_factors(ring, slot, step, depth, start, stride, width, STEP: gl.constexpr, GROUP: gl.constexpr):
     """Scales or zero points. A slot has a row for each equal span of a step. GROUP is None for one scale a row."""
     SPANS: gl.constexpr = ring.shape[1]
     SPAN: gl.constexpr = STEP // SPANS
@@ -126,10 +126,9 @@ def fetch_factors(ring, slot, start, stride, width, step, depth, STEP: gl.conste
 
 
 @gluon.jit
-def await_step(IN_FLIGHT: gl.constexpr, FENCE: gl.constexpr):
+def await_step(IN_FLIGHT: gl.constexpr):
     async_copy.wait_group(IN_FLIGHT)
-    if FENCE:
-        hopper.fence_async_shared()
+    hopper.fence_async_shared()
     barrier()
 
 
@@ -194,7 +193,7 @@ def multiply_dense(product, weights, tokens, K_MAJOR: gl.constexpr):
 
 
 @gluon.jit
-def load_packed(codes, scales, zeros, tokens):
+def load_packed(tokens, codes, scales, zeros=None):
     """For each of a step's operands, its codes, scales and zero points. All are asked for before any is needed."""
     ROWS: gl.constexpr = 16 * gl.num_warps()
     PARTS: gl.constexpr = tokens.shape[1] // BLOCK

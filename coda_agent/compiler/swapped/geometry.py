@@ -69,6 +69,18 @@ def stage_bytes(loops: Sequence[Loop], plan: Plan) -> int:
     return 2 * plan.tile_m * plan.tile_k + plan.tile_n * max(weight_bytes(loop, plan.tile_k) for loop in loops)
 
 
-def slab_rows(plan: Plan) -> int:
-    """The rows that one run of the epilogue covers: at most 32 registers a value, and some for each share of K."""
-    return max(8, min(plan.tile_m // plan.split_k, 1024 * plan.warps // plan.tile_n // min(plan.split_k, 4)))
+def operand_count(loop: Loop, plan: Plan) -> int:
+    """How many left operands of wgmma one step has. Quantized weights are widened 64 of K at a time."""
+    widened = len(loop.packed) * (plan.tile_k // BLOCK - 1)
+    return (len(loop.rights) + widened) * plan.tile_n // (16 * plan.warps)
+
+
+def keeps_products_in_flight(loop: Loop, plan: Plan) -> bool:
+    """Whether a step's products run on while the next step starts. That costs a slot of the ring.
+
+    wgmma reads a register operand until it ends, so a step with only one would overwrite it.
+    """
+    if loop.packed:
+        widened = len(loop.packed) * plan.tile_k // BLOCK * plan.tile_n // (16 * plan.warps)
+        return plan.stages > 3 and plan.warps > 4 and widened > 1
+    return plan.stages > 4

@@ -1,58 +1,71 @@
-"""Chooses plans for the swapped kernel, by a model of its latency, its bytes and its instructions."""
+"""Chooses plans for the swapped kernel: a few tilings, with each split of K, ranked by `costs.py`."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from coda_agent.compiler import ptx, routing
 from coda_agent.compiler.layout.packing import BLOCK
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.planner import size_class
 from coda_agent.compiler.products import Loop, loops_of
 from coda_agent.compiler.source import ceil_div
+from coda_agent.compiler.swapped.costs import nanoseconds
 from coda_agent.compiler.swapped.geometry import stage_bytes
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import padded, place
 
 SHORTLIST = 3
-MAX_TOKENS = 128
+MODEL_ERROR = 0.3  # a plan that seems this much slower than the best is not worth compiling
+LEAST_TOKENS, FEW_TOKENS, MOST_TOKENS = 8, 32, 128  # of a tile
+SPLITS = (1, 2, 4, 8)  # a cluster has at most 8 programs
+ACCUMULATOR_REGISTERS = 128
+RESERVED_SHARED_BYTES = 2048
+# The columns of all a tile's accumulators, the step of K, the stages and the warps: by whether the weights are
+# quantized, and whether a tile has few tokens.
+TILINGS = {
+    (False, True): [(64, 128, 4, 4), (64, 256, 4, 4), (128, 64, 4, 4)],
+    (False, False): [
+        (64, 64, 4, 4),
+        (64, 128, 3, 4),
+        (64, 128, 6, 4),
+        (128, 64, 3, 4),
+        (128, 64, 6, 4),
+        (256, 64, 6, 8),
+    ],
+    (True, True): [(64, 128, 4, 4), (64, 256, 6, 4), (128, 128, 4, 4), (128, 64, 4, 4), (256, 64, 4, 4)],
+    (True, False): [(64, 128, 4, 4), (128, 64, 4, 4), (128, 128, 6, 8), (256, 64, 6, 8)],
+}
 
 
 def plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
-    """Likeliest first. A dense product with many rows has none: the other Hopper kernel is faster."""
-    if not (block.experts or block.quantized) and block.height > MAX_TOKENS:
-        return []
+    """Likeliest first."""
     loops = loops_of(block, memory)
-    return sorted(feasible(block, loops, target), key=lambda plan: _cost(block, loops, plan, target))[:SHORTLIST]
+    times = {plan: nanoseconds(block, loops, plan, target) for plan in feasible_plans(block, loops, target)}
+    ranked = sorted(times, key=times.__getitem__)[:SHORTLIST]
+    return [plan for plan in ranked if times[plan] < times[ranked[0]] * (1 + MODEL_ERROR)]
 
 
-def _tokens(block: Block) -> int:
-    rows = 2 * padded(ceil_div(size_class(block), block.expert_count)) if block.experts else size_class(block)
-    return min(max(rows, 8), MAX_TOKENS)
-
-
-def _tiles(block: Block, plan: Plan) -> float:
-    down = block.batch * ceil_div(size_class(block), plan.tile_m)
-    return max(down, routing.experts_met(block) if block.experts else 0) * ceil_div(block.width, plan.tile_n)
-
-
-def feasible(block: Block, loops: Sequence[Loop], target: Target) -> Iterator[Plan]:
+def feasible_plans(block: Block, loops: Sequence[Loop], target: Target) -> Iterator[Plan]:
     count, least = len(block.accumulators), max(place(block).least_chunk, BLOCK)
-    tokens = max(min(_tokens(block), 16384 // padded(count * least)), 8)
-    for tile_n, split in itertools.product((64, 128, 256), (1, 2, 4, 8) if hasattr(ptx, "_meet") else (1,)):
-        if tile_n == least or (tile_n > least and tile_n * count <= min(256, 16384 // tokens)):
-            step = 64 if tile_n * count > 128 or tokens > 32 else 128
-            plan = Plan("hopper", tokens, tile_n, step, tile_n, 2, split_k=split, swapped=True)
-            resident = min(ceil_div(int(_tiles(block, plan)) * split, target.multiprocessors), 2 if tokens > 32 else 4)
-            stages = (target.shared_bytes // resident - 1024) // stage_bytes(loops, plan)
-            steps = ceil_div(max(loop.depth for loop in loops), step * split)
-            yield replace(plan, stages=max(min(stages, steps, 6), 2))
+    for tokens, split in itertools.product(_heights(block), SPLITS):
+        for columns, step, stages, warps in TILINGS[block.quantized, tokens <= FEW_TOKENS]:
+            tile_n = max(columns // padded(count), least, 16 * warps)
+            plan = Plan("hopper", tokens, tile_n, step, tile_n, stages, warps=warps, split_k=split, swapped=True)
+            room = (target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(loops, plan)
+            steps = ceil_div(max(loop.depth for loop in loops), step)
+            if room > 1 and split <= steps and tokens * tile_n * count <= ACCUMULATOR_REGISTERS * 32 * warps:
+                yield replace(plan, stages=min(stages, room), prefetch=block.quantized and not block.experts)
 
 
-def _cost(block: Block, loops: Sequence[Loop], plan: Plan, target: Target) -> float:
-    programs = _tiles(block, plan) * plan.split_k
-    steps = sum(ceil_div(loop.depth, plan.tile_k * plan.split_k) for loop in loops)
-    each = steps * stage_bytes(loops, plan) + 8000
-    return max(ceil_div(int(programs), target.multiprocessors), 2) * each + 50000 * (plan.split_k > 1)
+def _heights(block: Block) -> list[int]:
+    """How many tokens a tile may have. Blocks with the same ids share their route only if they agree on that."""
+    columns = padded(len(block.accumulators)) * max(place(block).least_chunk, BLOCK)
+    most = min(MOST_TOKENS, ACCUMULATOR_REGISTERS * 128 // columns)
+    if block.experts:
+        # An expert seldom has twice the mean, but past 64 tokens an empty place costs more than a second tile does.
+        mean = padded(ceil_div(size_class(block), block.expert_count))
+        return [min(max(min(2 * mean, max(mean // 2, 64)), LEAST_TOKENS), most)]
+    tallest = min(max(size_class(block), LEAST_TOKENS), most)
+    return [tallest, *(height for height in (64, 32, 16) if height < tallest and size_class(block) <= 8 * height)]
