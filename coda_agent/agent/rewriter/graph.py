@@ -52,6 +52,14 @@ class Input(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Collapsed(Input):
+    """An input with only k experts. They are its first dimension, or with `by_token`, the last of [tokens, experts]."""
+
+    whole: Input
+    by_token: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Routed(Input):
     """As a right operand, one expert's part of the input: for each row, the expert that the argument names."""
 

@@ -10,7 +10,7 @@ import torch
 
 from coda_agent.agent.rewriter import algebra
 from coda_agent.agent.rewriter.algebra import apply, constant, view
-from coda_agent.agent.rewriter.graph import CannotRewrite, Iota, Lookup, Node, Pick, Unknown, is_broadcast, unviewed
+from coda_agent.agent.rewriter.graph import CannotRewrite, Collapsed, Iota, Lookup, Node, Pick, Unknown, unviewed
 from coda_agent.agent.rewriter.layout import Shape, places, spreading, strided
 
 
@@ -109,9 +109,8 @@ def _extreme(op: str, out: Any, x: Array, *dim_and_keepdim: Any) -> Node | tuple
 def _product(out: torch.Tensor, left: Array, right: Array, out_dtype: torch.dtype | None = None) -> Node:
     *_, rows, inner = left.shape
     batch, columns = math.prod(left.shape[:-2]), right.shape[-1]
-    shared = batch > 1 and rows > 1 and is_broadcast(left.node) and unviewed(left.node).size > rows * inner
-    # A product with a vector is no work for a tensor core, unless many vectors share a stack of matrices.
-    if (columns == 1 and not shared) or inner == 1:  # this way it joins the epilogue before it
+    # A product with a vector is no work for a tensor core, unless it is an expert's, which has many tokens.
+    if inner == 1 or (columns == 1 and not (rows > 1 and isinstance(unviewed(left.node), Collapsed))):
         shape = (batch, rows, columns, inner)
         a = view(left.node, spreading(shape, (True, True, False, True)))
         b = view(algebra.transposed(right.node, batch, inner), spreading(shape, (True, False, True, True)))

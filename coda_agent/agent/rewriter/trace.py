@@ -27,6 +27,7 @@ from coda_agent.tasks import Task
 _VIEWS_BY_ANOTHER_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _QUADRATIC = {"cumsum", "cumprod"}  # PyTorch decomposes a scan into a masked reduction for every element
 _REFUSALS = {"topk": "`topk`. If it chooses experts, make their ids an input, with `values: {experts: E}`"}
+_SUBSCRIPTS = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _TAKES = (torch.take_along_dim, torch.Tensor.take_along_dim)
 _FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 
@@ -85,7 +86,15 @@ class _NumbersAsTensors(TorchFunctionMode):
                 raise CannotRewrite("a tensor written out as a list")
             shape = (1,) if isinstance(args[-1], list | tuple) else ()
             return torch.full(shape, numbers[0], dtype=kwargs.get("dtype", like))
+        if func in _SUBSCRIPTS:
+            index = tuple(map(_as_index, args[1])) if isinstance(args[1], tuple) else _as_index(args[1])
+            args = (args[0], index, *args[2:])
         return (_take_along_dim if func in _TAKES else func)(*args, **kwargs)
+
+
+def _as_index(item: Any) -> Any:
+    """A list of numbers, too, would become a tensor on the meta device."""
+    return torch.tensor(item) if isinstance(item, list) and item and isinstance(item[0], int) else item
 
 
 def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:

@@ -93,7 +93,7 @@ CASES = {
         for e, count in enumerate(counts):
             if count:
                 token, slot = torch.where(ids == e)
-                out[token] += mlp(x[token], w[e], up[e], down[e]) * p[token, slot, None]
+                out[token] += mlp(x[token.tolist()], w[e], up[e], down[e]) * p[token, slot, None]
         return out""",
     ),
     "results put in place by a mask": Case(
@@ -150,6 +150,19 @@ CASES = {
             out[ids == e] = (F.linear(x[ids == e], w[e], b[e]) * scale[e].exp()).to(x.dtype)
         return out""",
         "",
+    ),
+    "a loop over tokens": Case(
+        1, f"x; {TOP_1}; w; b", "return torch.stack([w[e] @ x[t] + b[e] for t, e in enumerate(ids.tolist())])", ""
+    ),
+    "slots filled under masks, from concatenated weights": Case(
+        2,
+        LAYER,
+        """
+        hidden = x.new_zeros(*ids.shape, w.shape[1])
+        for e in range(len(w)):
+            gate, value = (x @ torch.cat([w[e], up[e]]).T).chunk(2, -1)
+            hidden = torch.where((ids == e)[..., None], (gate * value)[:, None], hidden)
+        return sum((ids == e)[..., None] * (hidden @ down[e].T) for e in range(len(w))) * p[..., None]""",
     ),
     "an adapter for each row": Case(
         3,

@@ -24,6 +24,7 @@ from coda_agent.agent.rewriter.algebra import (
 from coda_agent.agent.rewriter.experts.masks import factors
 from coda_agent.agent.rewriter.graph import (
     CannotRewrite,
+    Collapsed,
     Graph,
     Input,
     Lookup,
@@ -42,14 +43,6 @@ from coda_agent.agent.rewriter.layout import Layout, Run, places, split, spreadi
 from coda_agent.agent.rewriter.operators import NO_LABEL
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Collapsed(Input):
-    """An input with only k experts. They are its first dimension, or with `by_token`, the last of [tokens, experts]."""
-
-    whole: Input
-    by_token: bool
-
-
 @dataclass(frozen=True, eq=False)
 class _Axis:
     """One index of a product, and how far a step in it moves the weight."""
@@ -60,14 +53,19 @@ class _Axis:
 
 def lift(graph: Graph, ids: Input, choices: int) -> Graph:
     lifter = _Lifter(ids, ids.size // choices, choices)
-    for rule in (_computed_weight(products.unpack_operands), _computed_weight(products.defer_scales)):
-        graph = rewritten(graph, rule)
-    graph = rewritten(graph, lifter.routed)
+    graph = rewritten(bare_weights(graph), lifter.routed)
     # Looked up row by row, a matrix would be copied for every token.
     _refuse_any(walk(node.args[1] for node in graph.nodes if isinstance(node, Product) and not node.args[1].depth))
     graph = rewritten(graph, lifter.looked_up)
     _refuse_any(graph.nodes)
     return rewritten(graph, functools.partial(lifter.mixed, rounded=graph.rounded))
+
+
+def bare_weights(graph: Graph) -> Graph:
+    """Moves concatenations and scales from experts' weights to their products."""
+    for rule in (products.unpack_operands, products.defer_scales):
+        graph = rewritten(graph, _computed_weight(rule))
+    return graph
 
 
 def rewritten(

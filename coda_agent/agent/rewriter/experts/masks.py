@@ -3,13 +3,27 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from coda_agent.agent.rewriter.algebra import constant, fold, opened, reduce, rewrite, view
-from coda_agent.agent.rewriter.graph import CannotRewrite, Graph, Node, Reduce, Unknown, is_number, layout_of, unviewed
-from coda_agent.agent.rewriter.layout import Layout, split, spreading, strided
+from coda_agent.agent.rewriter.algebra import apply, concat, constant, fold, opened, reduce, rewrite, sunk, view
+from coda_agent.agent.rewriter.graph import (
+    CannotRewrite,
+    Concat,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    Unknown,
+    is_number,
+    layout_of,
+    unviewed,
+)
+from coda_agent.agent.rewriter.layout import Layout, columns, dense, moving, split, spreading, strided
+
+_ONE_RUN = ((False, True, False), (False, True))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,11 +71,30 @@ def factors(node: Node) -> Iterator[Node]:
 
 
 def select_by_masks(graph: Graph) -> Graph:
-    return rewrite(graph, _selected)
+    return rewrite(rewrite(graph, _selected), _by_slots)
 
 
 def _is_mask(node: Node) -> bool:
     return isinstance(unviewed(node), Mask)
+
+
+def _by_slots(node: Node) -> Node | None:
+    """Under a mask that is the same for all tokens and columns, each slot has one value or the other."""
+    if not isinstance(node, Map):
+        return None
+    first, last = node.args[0], node.args[-1]
+    if node.op == "add" and isinstance(first, Concat) and isinstance(last, Concat):
+        alike = (first.outer, first.bounds) == (last.outer, last.bounds)
+        return concat(list(map(partial(apply, "add"), first.args, last.args)), first.outer) if alike else None
+    mask, *others = node.args if node.op == "where" else sorted(factors(node), key=_is_mask, reverse=True)
+    bits, layout = unviewed(mask), layout_of(mask)
+    if not isinstance(bits, Mask) or not others or layout.pattern not in _ONE_RUN or moving(layout) != dense(bits.size):
+        return None
+    values = others[::-1] if node.op == "where" else (constant(0, node.size), fold("mul", others))
+    width = 1 if layout.pattern[-1] else layout.runs[-1].extent
+    outer = node.size // (bits.size * width)
+    slots = (columns(outer, bits.size * width, j * width, (j + 1) * width) for j in range(bits.size))
+    return concat([sunk(values[bit], slot) for bit, slot in zip(bits.bits, slots, strict=True)], outer)
 
 
 def _selected(node: Node) -> Node | None:

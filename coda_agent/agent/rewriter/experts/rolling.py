@@ -1,12 +1,13 @@
-"""Rolls a loop over experts up again: k values that differ only in their expert become one array, k times as long."""
+"""Rolls a loop up again: n values that differ only in their expert or token become one array, n times as long."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from coda_agent.agent.rewriter.algebra import apply, concat, fold, product, reduce, view
-from coda_agent.agent.rewriter.experts.lifting import Collapsed, rewritten
+from coda_agent.agent.rewriter.experts.lifting import rewritten
 from coda_agent.agent.rewriter.graph import (
     CannotRewrite,
+    Collapsed,
     Concat,
     Graph,
     Map,
@@ -16,14 +17,15 @@ from coda_agent.agent.rewriter.graph import (
     View,
     layout_of,
     unviewed,
+    walk,
 )
 from coda_agent.agent.rewriter.layout import Layout, spreading, strided
 
 Stack = Callable[[tuple[Node, ...]], Node]
 
 
-def roll(graph: Graph, choices: int) -> Graph:
-    """Finds the sums and the concatenations that have a part for each expert."""
+def roll(graph: Graph, tokens: int, choices: int) -> Graph:
+    """Finds the sums and the concatenations that have a part for each expert, and the stacks of one for each token."""
     sources: dict[Node, Sequence[Node]] = {}
 
     @functools.cache
@@ -49,7 +51,9 @@ def roll(graph: Graph, choices: int) -> Graph:
             yield node
 
     def rule(node: Node) -> Node | None:
-        if len(experts(node)) < choices:
+        if isinstance(node, Concat) and (len(node.args), node.outer) == (tokens, 1) and not experts(node):
+            return stack(node.args) if any(isinstance(source, Collapsed) for source in walk([node])) else None
+        if choices == 1 or len(experts(node)) < choices:
             return None
         if isinstance(node, Concat) and [experts(part) for part in node.args] == [{j} for j in range(choices)]:
             width = node.width // choices
@@ -61,7 +65,7 @@ def roll(graph: Graph, choices: int) -> Graph:
         total = reduce("sum", stack(each), spreading((choices, node.size), (False, True)))
         return fold("add", [total, *(term for term in terms if not experts(term))])
 
-    return rewritten(graph, rule, sources) if choices > 1 else graph
+    return rewritten(graph, rule, sources)
 
 
 def _stacked(nodes: tuple[Node, ...], stack: Stack) -> Node:

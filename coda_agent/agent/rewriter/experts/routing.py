@@ -9,10 +9,10 @@ import torch
 
 from coda_agent.agent.rewriter.algebra import concat
 from coda_agent.agent.rewriter.experts.known import KnowingTracer
-from coda_agent.agent.rewriter.experts.lifting import Collapsed, lift
+from coda_agent.agent.rewriter.experts.lifting import bare_weights, lift
 from coda_agent.agent.rewriter.experts.masks import select_by_masks
 from coda_agent.agent.rewriter.experts.rolling import roll
-from coda_agent.agent.rewriter.graph import CannotRewrite, Graph, Node, Unknown
+from coda_agent.agent.rewriter.graph import CannotRewrite, Collapsed, Graph, Node, Unknown
 from coda_agent.agent.rewriter.trace import expressible, input_node, plain, record
 from coda_agent.errors import ProgramError
 from coda_agent.evaluator.rule import check_algebra
@@ -80,7 +80,7 @@ class Routing:
             elif entry.name == str(self.count) and not self.idle:
                 given[entry] = choices
         graph = select_by_masks(record(self.task, tracer, list(given.values())))
-        return lift(roll(expressible(graph), choices), ids, choices)
+        return lift(roll(bare_weights(expressible(graph)), ids.size // choices, choices), ids, choices)
 
     def _collapsed(self, entry: TensorInput, tensor: torch.Tensor, choices: int) -> tuple[torch.Tensor, Node]:
         """The tensor as the reference gets it, and its contents."""
