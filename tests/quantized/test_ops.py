@@ -53,4 +53,4 @@ def test_an_exported_op_replays_in_a_cuda_graph_on_new_values(name, tmp_path):
     for place, value in zip(static, fresh, strict=True):
         place.copy_(value)
     graph.replay()
-    assert torch.equal(got, want) and error(got, task.reference(*fresh)) < 0.02
+    assert torch.equal(got, want) and error(got, *task.reference(*fresh)) < 0.02
