@@ -28,7 +28,7 @@ from coda_agent.evaluator.timer import race
 from coda_agent.primitives import parse, verify
 
 M, N, DEPTHS = 8192, 4096, (256, 2048)
-PLAN = Plan("hopper", 128, 128, 64, 64, 4, 16, consumers="pingpong", rolled=True)
+PLAN = Plan("hopper", 128, 256, 64, 64, 3, 16, consumers="cooperative")
 
 
 def tritons_reduction() -> AbstractContextManager[Any]:
@@ -55,7 +55,6 @@ class Case:
     lines: str  # of an epilogue that makes `out` from `acc` and a matrix `x`
     rival: Callable[[], AbstractContextManager[Any]]
     width: int = N
-    x_width: int = 64
 
     def lowered(self, arguments: Sequence[Tensor], target: Target, rival: bool) -> Executable:
         body = "".join(f"        {line}\n" for line in self.lines.split("; "))
@@ -64,7 +63,7 @@ class Case:
             return lower(verify(parse(source), arguments), arguments, target, plans={0: PLAN})
 
     def arguments(self, depth: int, device: str) -> list[Tensor]:
-        shapes = (M, depth), (self.width, depth), (M, self.x_width)
+        shapes = (M, depth), (self.width, depth), (M, 128)
         return [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
 
 
@@ -72,8 +71,7 @@ ROPE = "e, o = pairs(acc); c, s = table(x[:, :64]), table(x[:, 64:]); out = stor
 CASES = {
     "column sum": Case("out = store(acc), column_sum(acc)", tritons_reduction),
     "store of 4,097 columns": Case("out = store(acc)", as_it_lies, width=N + 1),
-    "load of 4,097 columns": Case("out = row_sum(acc * tile(x))", as_it_lies, width=N + 1, x_width=N + 1),
-    "RoPE tables for pairs": Case(ROPE, as_it_lies, x_width=128),
+    "RoPE tables for pairs": Case(ROPE, as_it_lies),
     "store of pairs": Case("g, u = pairs(acc); out = store(silu(g) * u)", partial(from_the_anchor, 64)),
     "store of fp32": Case("out = store(acc, dtype=fp32)", partial(from_the_anchor, 32)),
 }
@@ -92,7 +90,7 @@ def measure(case: Case, depth: int, seconds: float) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=0.15, help="for each case at each depth")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each case at each depth")
     seconds = parser.parse_args().seconds
     print(f"{torch.cuda.get_device_name()}, microseconds of the choice / of its rival")
     for name, case in CASES.items():

@@ -1,7 +1,7 @@
 """Chooses the instructions that copy a tile between registers and memory.
 
 A copy can go as the tile lies, however narrow its accesses are; after shuffles that give each thread longer runs; or
-after a conversion to the anchor or to a coalesced layout. The cheapest wins.
+after a conversion to the anchor or, for a store, to a coalesced layout. The cheapest wins.
 """
 
 from collections.abc import Iterator, Sequence
@@ -68,7 +68,8 @@ def through_shared(
 @cache
 def through_pointers(layout: Layout, tensor: Addressing, storing: bool) -> Copy:
     routes = list(_lengthened(layout, tensor.vector, tensor.itemsize))
-    if tensor.axis is not None:
+    # L1 already merges a load's narrow accesses, and a pass through shared memory measured no faster.
+    if storing and tensor.axis is not None:
         routes.append(cheapest_route(layout, _coalesced(layout, tensor.axis, tensor.vector), tensor.itemsize))
     copies = (Copy(route, route.cycles + _pointer_cycles(route.steps[-1], tensor, storing)) for route in routes)
     return min(copies, key=lambda copy: copy.cycles)

@@ -13,7 +13,7 @@ from coda_agent.compiler.layout.registers import Layout
 
 WORD_BYTES = 4
 SELECT = 2  # the integer unit takes half a warp a cycle
-BARRIER = 60  # with the wait for the accesses before it
+BARRIER = 40  # with the wait for the accesses before it
 
 
 class Means(Enum):

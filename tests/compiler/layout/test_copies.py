@@ -4,12 +4,12 @@ import pytest
 
 from coda_agent.compiler.layout.copies import Addressing, through_pointers, through_shared
 from coda_agent.compiler.layout.costs import Means, cheapest_route, means_of
-from coda_agent.compiler.layout.registers import COLUMN, accumulator, bits_of, row_major
+from coda_agent.compiler.layout.registers import COLUMN, ROW, accumulator, bits_of, row_major
 from coda_agent.compiler.layout.shared import arrangements, bank_conflicts
 
 TILE = accumulator(64, 64)
 PAIRS = TILE.split(1)
-ALIGNED, UNALIGNED = Addressing(2, COLUMN, 8), Addressing(2, COLUMN, 1)
+ALIGNED = Addressing(2, COLUMN, 8)
 
 
 def test_pairs_are_stored_narrowly_rather_than_shuffled():
@@ -22,10 +22,11 @@ def test_a_table_for_pairs_is_loaded_in_vectors_and_shuffled():
     assert (copy.route.means, copy.layout.run(COLUMN)) == (Means.SHUFFLES, 8)
 
 
-@pytest.mark.parametrize("storing", [False, True])
-def test_a_copy_that_no_vector_fits_is_coalesced_through_shared_memory(storing):
-    copy = through_pointers(TILE, UNALIGNED, storing)
-    assert (copy.route.means, list(copy.layout.lanes)) == (Means.SHARED, bits_of(COLUMN, 32))
+@pytest.mark.parametrize("axis", [ROW, COLUMN])
+def test_where_no_vector_fits_a_store_is_coalesced_through_shared_memory_and_a_load_is_not(axis):
+    store, load = (through_pointers(TILE, Addressing(2, axis, 1), storing) for storing in (True, False))
+    assert (store.route.means, list(store.layout.lanes)) == (Means.SHARED, bits_of(axis, 32))
+    assert load.route.means is Means.NONE
 
 
 @pytest.mark.parametrize("storing", [False, True])
