@@ -28,6 +28,8 @@ class Op:
         self._op = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
         parameters = torch._C.parse_schema(name + schema).arguments
         self._types = [UNCONVERTED.get(str(parameter.type), frozenset()) for parameter in parameters]
+        self._plain: dict[tuple[type, ...], bool] = {}  # by the arguments' types
+        self._first_tensor = self._types.index(PLAIN_TENSORS) if PLAIN_TENSORS in self._types else None
         self._with_gradient: Callable[..., Any] = self._op
 
     def register_fake(self, empty_outputs: Callable[..., Any]) -> None:
@@ -52,12 +54,14 @@ class Op:
         return self._run(*arguments)
 
     def _are_plain(self, arguments: Sequence[Any]) -> bool:
-        for argument, types in zip(arguments, self._types, strict=False):
-            if type(argument) not in types and not (types is PLAIN_TENSORS and quantization_of(argument)):
-                return False
-            if getattr(argument, "is_meta", False):
-                return False
-        return len(arguments) == len(self._types)
+        key = tuple(map(type, arguments))
+        plain = self._plain.get(key)
+        if plain is None:
+            plain = self._plain[key] = len(arguments) == len(self._types) and all(
+                type(argument) in types or (types is PLAIN_TENSORS and quantization_of(argument))
+                for argument, types in zip(arguments, self._types, strict=True)
+            )
+        return plain and self._first_tensor is not None and not arguments[self._first_tensor].is_meta
 
 
 class ProgramOp(Op):

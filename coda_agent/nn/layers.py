@@ -70,6 +70,8 @@ def _check_attention_inputs(stream: Tensor, weights: BeforeAttention, cos: Tenso
 
 
 def _autocast(weights: Sequence[Tensor | None]) -> list[Tensor | None]:
+    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+        return list(weights)
     return [w.to(product_dtype(w)) if w is not None and w.ndim == 2 else w for w in weights]
 
 
