@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from coda_agent.compiler import Target, lower, vectors
+from coda_agent.compiler import Target, vectors
+from coda_agent.compiler.lowering import lower_with
 from coda_agent.compiler.plan import Plan
 from coda_agent.primitives import parse, verify
 from tests.compiler.cases import Case, assert_matches_meaning
@@ -21,7 +22,7 @@ NARROW = {0: Plan("portable", 16, 16, 0, 16, 1)}
 
 def finishers(rows, columns=4096, target="sm_90"):
     arguments = [torch.empty(rows, columns, device="meta")]
-    executable = lower(verify(parse(BOTH_AXES.source), arguments), arguments, Target.named(target), plans=NARROW)
+    executable = lower_with(verify(parse(BOTH_AXES.source), arguments), arguments, Target.named(target), NARROW)
     return [launch.work for launch in executable.launches if launch.kind == "vector"]
 
 

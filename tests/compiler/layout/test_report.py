@@ -1,5 +1,6 @@
-from coda_agent.compiler import Target, lower
+from coda_agent.compiler import Target
 from coda_agent.compiler.layout.report import describe_layouts
+from coda_agent.compiler.lowering import lower_with
 from coda_agent.compiler.plan import Plan
 from coda_agent.evaluator.feedback import feedback
 from coda_agent.evaluator.machine import find_machine
@@ -15,7 +16,7 @@ CLASH = epilogue("x, y = pairs(acc)", "_, z = halves(acc, 32)", "out = store(x *
 def lowered(case):
     arguments = case.arguments(SIZES)
     plans = {0: Plan("hopper", 64, 64, 64, 64, 2)}
-    return lower(verify(parse(case.source), arguments), arguments, Target.named("sm_90"), plans=plans), arguments
+    return lower_with(verify(parse(case.source), arguments), arguments, Target.named("sm_90"), plans), arguments
 
 
 def test_every_line_has_its_layouts_and_every_move_its_cost():
