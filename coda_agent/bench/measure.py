@@ -2,7 +2,9 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+import statistics
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -80,6 +82,7 @@ class _Trial:
             except Uncapturable:
                 raise
             except Exception as error:
+                traceback.print_exc()
                 self.results[name] = Result(status="failed", note=describe(error))
             if self._machine.device.type == "cuda":
                 torch.cuda.synchronize()  # raises if a kernel has broken the context, and only a new process may go on
@@ -98,7 +101,21 @@ class _Trial:
             return {}
         repeated = {name: functools.partial(_repeat, run, self._calls) for name, run in runs.items()}
         timings = race(repeated, (rounds + 1) * burst * len(runs), burst, clock=self._machine.clock)
-        return {name: replace(timing, us=timing.us / self._calls) for name, timing in timings.items()}
+        return steadied({name: [us / self._calls for us in timing.rounds_us] for name, timing in timings.items()})
+
+
+def steadied(rounds: Mapping[str, Sequence[float]]) -> dict[str, Timing]:
+    """Each contender's time, once the pace that all shared in each round is divided out.
+
+    The clock of a chip at its power limit wanders by more than good kernels differ.
+    """
+    relative = [[us / statistics.median(times) for us in times] for times in rounds.values()]
+    paces = [statistics.median(one_round) for one_round in zip(*relative, strict=True)]
+    timings = {}
+    for name, times in rounds.items():
+        lower, median, upper = statistics.quantiles([us / pace for us, pace in zip(times, paces, strict=True)], n=4)
+        timings[name] = Timing(median, (upper - lower) / median, graphed=True)
+    return timings
 
 
 def _builder(name: str, _: None) -> Callable[[str, Setup], Entrant]:

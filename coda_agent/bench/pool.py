@@ -5,15 +5,19 @@ import multiprocessing
 import os
 import signal
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 from coda_agent.bench.cases import Case
 from coda_agent.bench.record import Result, Row
+
+_SECONDS_TO_LEAVE = 3
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,21 @@ Blame = Callable[[str | None], None]  # says which contender is about to run, in
 Measure = Callable[[Job, Blame], dict[str, Result]]
 
 
-def run_jobs(jobs: Iterable[Job], measure: Measure, workers: int, deadline: float = math.inf) -> Iterator[Row]:
-    """Rows as they arrive, until `time.monotonic()` passes the deadline. A job is drawn only when it can start."""
+def run_jobs(
+    jobs: Iterable[Job], measure: Measure, workers: int, log: Path, deadline: float = math.inf
+) -> Iterator[Row]:
+    """Rows as they arrive, until `time.monotonic()` passes the deadline. A job is drawn only when it can start.
+
+    Whatever the workers print goes to `log`.
+    """
+    log.write_text("")
     waiting, retries = iter(jobs), deque[Job]()
     idle: list[_Worker] = []
     busy: dict[Connection, _Worker] = {}
     try:
         while (left := deadline - time.monotonic()) > 0:
             while len(busy) < workers and (job := retries.popleft() if retries else next(waiting, None)):
-                worker = idle.pop() if idle else _Worker(measure)
+                worker = idle.pop() if idle else _Worker(measure, log)
                 busy[worker.pipe] = worker
                 worker.begin(job)
             if not busy:
@@ -59,8 +69,11 @@ def run_jobs(jobs: Iterable[Job], measure: Measure, workers: int, deadline: floa
                 else:
                     yield Row(case=job.case, results=dict.fromkeys(job.contenders, failure) | job.settled)
     finally:
-        for worker in (*idle, *busy.values()):
-            worker.process.kill()  # all at once, since each takes a while to leave the GPU
+        # All are told before any is awaited, since each takes a while to leave the GPU.
+        for worker in busy.values():
+            worker.process.kill()
+        for worker in idle:
+            worker.pipe.close()
         for worker in (*idle, *busy.values()):
             worker.stop()
 
@@ -70,10 +83,10 @@ def describe(error: BaseException) -> str:
 
 
 class _Worker:
-    def __init__(self, measure: Measure) -> None:
+    def __init__(self, measure: Measure, log: Path) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(measure, theirs), daemon=True)
+        self.process = context.Process(target=_serve, args=(measure, theirs, log), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -89,19 +102,23 @@ class _Worker:
             return "died", f"its process ended with status {self.process.exitcode}"
 
     def stop(self) -> None:
+        self.pipe.close()
+        self.process.join(_SECONDS_TO_LEAVE)
         self.process.kill()
         self.process.join()
-        self.pipe.close()
 
 
-def _serve(measure: Measure, pipe: Connection) -> None:
+def _serve(measure: Measure, pipe: Connection, log: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
-    os.dup2(2, 1)  # what a library prints stays out of the results
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
     with suppress(EOFError, BrokenPipeError):
         while True:
             job = pipe.recv()
             try:
                 pipe.send(("done", measure(job, lambda name: pipe.send(("blame", name)))))
             except Exception as error:
+                traceback.print_exc()
                 pipe.send(("died", describe(error)))
                 return

@@ -42,7 +42,8 @@ def run(
     files.save(record, out)
     timely = paced(jobs, lambda: (time.monotonic() - start) / limit)
     measure = functools.partial(_measure, burst_ms / 1000, rounds)
-    for count, row in enumerate(run_jobs(timely, measure, workers or most_workers, start + limit), 1):
+    arriving = run_jobs(timely, measure, workers or most_workers, out / "workers.log", start + limit)
+    for count, row in enumerate(arriving, 1):
         record.rows[cases.index(row.case)] = row
         record.seconds = round(time.monotonic() - start, 1)
         files.save(record, out)

@@ -8,7 +8,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,6 +24,7 @@ class Timing:
     us: float
     spread: float
     graphed: bool
+    rounds_us: tuple[float, ...] = field(default=(), compare=False)
 
 
 class Uncapturable(RuntimeError):
@@ -110,4 +111,5 @@ def _repeats(burst: float, one_call: float) -> int:
 
 def _summarize(times: list[float], graphed: bool) -> Timing:
     lower, median, upper = statistics.quantiles(times, n=4)
-    return Timing(us=1e6 * median, spread=(upper - lower) / median if median else 0.0, graphed=graphed)
+    spread = (upper - lower) / median if median else 0.0
+    return Timing(1e6 * median, spread, graphed, tuple(1e6 * time for time in times))

@@ -19,7 +19,7 @@ TIMES = {
 def bench(cli, monkeypatch, tmp_path):
     """Runs the command on a made-up GPU where QuACK alone is installed. The run ends before its third case."""
 
-    def run_jobs(jobs, measure, workers, deadline):
+    def run_jobs(jobs, measure, workers, log, deadline):
         for done, job in enumerate(job for job in jobs if job.case.m in TIMES):
             saved = json.loads((tmp_path / "runs/bench/bench.json").read_text())
             assert sum(bool(row["results"]) for row in saved["rows"]) == done

@@ -11,27 +11,31 @@ def job(m, *contenders):
     return Job(Case("custom", "gemm_rmsnorm", m, 8, 8), contenders)
 
 
-def test_a_few_workers_do_all_the_jobs():
-    rows = list(run_jobs([job(m, "ours") for m in range(1, 6)], measure, workers=2))
+def test_a_few_workers_do_all_the_jobs(tmp_path):
+    rows = list(run_jobs([job(m, "ours") for m in range(1, 6)], measure, workers=2, log=tmp_path / "log"))
     assert sorted(row.times["ours"] for row in rows) == [1, 2, 3, 4, 5]
     assert len({row.results["ours"].setting for row in rows}) == 2
 
 
-def test_a_contender_that_ends_its_process_fails_and_the_others_are_timed():
-    (row,) = run_jobs([job(3, "ours", "crashes", "raises", "eager")], measure, workers=1)
+def test_a_contender_that_ends_its_process_fails_and_the_others_are_timed(tmp_path):
+    (row,) = run_jobs([job(3, "ours", "crashes", "raises", "eager")], measure, workers=1, log=tmp_path / "log")
     assert row.times == {"ours": 3, "eager": 3}
     assert row.results["crashes"].note == "its process ended with status 7"
     assert row.results["raises"].note == "RuntimeError: illegal address"
+    assert "and much advice" in (tmp_path / "log").read_text()
 
 
-def test_a_failure_of_no_contender_fails_the_case_once():
-    (row,) = run_jobs([job(3, "ours", "unblamed")], measure, workers=1)
+def test_a_failure_of_no_contender_fails_the_case_once(tmp_path):
+    (row,) = run_jobs([job(3, "ours", "unblamed")], measure, workers=1, log=tmp_path / "log")
     assert {result.status for result in row.results.values()} == {"failed"}
 
 
-def test_the_deadline_ends_a_run_and_its_workers():
+def test_the_deadline_ends_a_run_and_its_workers(tmp_path):
     before = set(multiprocessing.active_children())
-    assert list(run_jobs([job(1, "hangs")], measure, workers=1, deadline=time.monotonic() + 0.2)) == []
+    assert (
+        list(run_jobs([job(1, "hangs")], measure, workers=1, log=tmp_path / "log", deadline=time.monotonic() + 0.2))
+        == []
+    )
     assert set(multiprocessing.active_children()) <= before
 
 

@@ -24,6 +24,7 @@ from coda_agent.evaluator.timer import Run
 SHORTLIST = [
     ((128, 192), True, (2, 1)),
     ((128, 192), True, (1, 2)),
+    ((128, 160), True, (2, 1)),
     ((128, 128), True, (2, 1)),
     ((128, 256), False, (2, 1)),
     ((256, 128), False, (1, 2)),
