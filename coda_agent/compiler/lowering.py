@@ -62,7 +62,7 @@ def _hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
     if block.height > SOME_ROWS or block.hints != Hints() or swapped.obstacle(block, memory, target):
         return dense
     narrow = swapped.plans(block, memory, target)
-    return [*narrow, dense[0]] if block.height <= FEW_ROWS else [*dense[:2], *narrow[:2]]
+    return [*narrow[:3], dense[0]] if block.height <= FEW_ROWS else [*dense[:2], *narrow[:2]]
 
 
 def lower_within_budget(
@@ -106,7 +106,7 @@ def lower_with(
             kernel = realigning.emit(source, destination, target)
             launches.append(Launch(launch.line, "copy", "portable", kernel, traffic.of(kernel), source.dtype))
         for route in memory.unsorted:
-            if (kernel := routing.emit(route, target)).grid:
+            for kernel in routing.emit(route, memory, target):
                 launches.append(Launch(launch.line, "route", "portable", kernel, traffic.of(kernel), torch.float32))
         memory.copies.clear()
         memory.unaligned.clear()

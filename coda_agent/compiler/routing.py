@@ -1,38 +1,53 @@
-"""The launch that sorts rows by expert, for all the blocks that share their ids."""
+"""Sorting rows by expert on the GPU, once for all the blocks that share their ids."""
+
+import torch
 
 from coda_agent.compiler.device.routes import RUN
-from coda_agent.compiler.memory import Route
+from coda_agent.compiler.memory import Memory, Route
 from coda_agent.compiler.source import Code, Emitted, Parameters, ceil_div, triton_kernel
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import padded
 
-LEAST_STEP, MOST_STEP = 128, 4096  # ids that are counted at once
-MOST_WARPS = 16
+MOST_SHARES = 64
 TILES_BY_EXPERTS = 4096  # the most pairs that are compared at once
 
 
-def emit(route: Route, target: Target) -> Emitted:
-    parameters, code = Parameters(), Code()
-    (row_count,), (stride,) = route.ids.shape, route.ids.strides
-    bins, step = max(padded(route.expert_count), 32), min(max(padded(max(row_count, 1)) // 2, LEAST_STEP), MOST_STEP)
-    tiles = max(TILES_BY_EXPERTS // max(bins, 256), 1)
-    runs = ceil_div(row_count, RUN.value)
-    grid = min(max(runs, ceil_div(route.capacity, tiles)), target.multiprocessors)
-    ids = [
-        parameters.pointer("ids", route.ids),
-        parameters.stride("stride", stride, aligned=False),
-        parameters.size("row_count", row_count),
-        parameters.size("expert_count", route.expert_count),
-    ]
-    tables = [parameters.pointer(name, getattr(route, name)) for name in ("count", "experts", "sizes", "rows")]
-    share = parameters.size("share", ceil_div(runs, max(grid, 1)) * RUN.value)
-    capacity = parameters.size("capacity", route.capacity)
-    code.add(f"ids, route = ({', '.join(ids)}), ({', '.join(tables)})")
-    code.add(
-        f"routes.sort(ids, route, {share}, {capacity}, {route.height}, {padded(route.height)}, {bins}, {step}, {tiles})"
-    )
-    return triton_kernel(code, parameters, grid, target, min(step // 32, MOST_WARPS), modules=["routes"])
+def emit(route: Route, memory: Memory, target: Target) -> list[Emitted]:
+    """The kernel that sorts. Rows that are too many for one program are shared out, and a first kernel counts them."""
+    (row_count,), bins = route.ids.shape, max(padded(route.expert_count), 32)
+    share = max(ceil_div(row_count, MOST_SHARES * RUN.value), 1) * RUN.value
+    shares, tiles = ceil_div(row_count, share), max(TILES_BY_EXPERTS // max(bins, 256), 1)
+    tallies = memory.allocate((shares, bins), torch.int32) if shares > 1 else None
+
+    def begin() -> tuple[Code, Parameters, str]:
+        parameters, code = Parameters(), Code()
+        ids = [
+            parameters.pointer("ids", route.ids),
+            parameters.stride("stride", route.ids.strides[0], aligned=False),
+            parameters.size("row_count", row_count),
+            parameters.size("expert_count", route.expert_count),
+        ]
+        code.add(f"ids = {', '.join(ids)}")
+        return (
+            code,
+            parameters,
+            f"{tallies and parameters.pointer('tallies', tallies)}, {parameters.size('share', share)}",
+        )
+
+    kernels = []
+    if tallies:
+        code, parameters, sharing = begin()
+        code.add(f"routes.tally(ids, {sharing}, {bins})")
+        kernels.append(triton_kernel(code, parameters, shares, target, modules=["routes"]))
+    if shares:
+        code, parameters, sharing = begin()
+        tables = [parameters.pointer(name, getattr(route, name)) for name in ("count", "experts", "sizes", "rows")]
+        sizes = f"{parameters.size('capacity', route.capacity)}, {route.height}, {padded(route.height)}"
+        code.add(f"routes.sort(ids, ({', '.join(tables)}), {sharing}, {sizes}, {bins}, {tiles})")
+        grid = max(shares, min(ceil_div(route.capacity, tiles), target.multiprocessors))
+        kernels.append(triton_kernel(code, parameters, grid, target, modules=["routes"]))
+    return kernels
 
 
 def experts_met(block: Block) -> float:

@@ -8,25 +8,44 @@ RUN = tl.constexpr(128)  # rows that are ranked together, each against the other
 
 @triton.jit
 def expert_of(ids, index):
-    """A bad id becomes the nearest good one, so that nothing is read out of bounds. Where no row is, it is 0."""
+    """A bad id becomes the nearest good one, so that nothing is read out of bounds. Past the last row it is 0."""
     pointer, stride, row_count, expert_count = ids
-    given = tl.load(pointer + index * stride, (index >= 0) & (index < row_count), 0)
+    given = tl.load(pointer + index * stride, index < row_count, 0)
     return tl.minimum(tl.maximum(given, 0), expert_count - 1).to(tl.int32)
 
 
 @triton.jit
-def count_rows(ids, start, BINS: tl.constexpr, STEP: tl.constexpr):
-    """Each expert's rows: those before `start`, and all. The steps are placed so that one begins at `start`."""
-    row_count, lanes, is_zero = ids[2], tl.arange(0, STEP), tl.arange(0, BINS) == 0
-    lowest = start - tl.cdiv(start, STEP) * STEP
-    counts = tl.where(is_zero, lowest, 0)
-    before, coming = counts, expert_of(ids, lowest + lanes)
-    for first in range(lowest, row_count, STEP):
-        before = tl.where(first == start, counts, before)
-        experts, coming = coming, expert_of(ids, first + STEP + lanes)
-        counts += tl.histogram(experts, BINS)
-    overhang = lowest + tl.cdiv(row_count - lowest, STEP) * STEP - row_count
-    return before, counts - tl.where(is_zero, overhang, 0)
+def count_rows(ids, start, end, BINS: tl.constexpr):
+    """How many of these rows each expert has."""
+    counts = tl.where(tl.arange(0, BINS) == 0, end - start - tl.cdiv(end - start, RUN) * RUN, 0)
+    for first in range(start, end, RUN):
+        counts += tl.histogram(expert_of(ids, first + tl.arange(0, RUN)), BINS)
+    return counts
+
+
+@triton.jit
+def share_of(ids, share):
+    """The rows that this program counts and lists."""
+    start = tl.minimum(tl.program_id(0), tl.cdiv(ids[2], share)) * share
+    return start, tl.minimum(start + share, ids[2])
+
+
+@triton.jit
+def tally(ids, tallies, share, BINS: tl.constexpr):
+    start, end = share_of(ids, share)
+    tl.store(tallies + tl.program_id(0) * BINS + tl.arange(0, BINS), count_rows(ids, start, end, BINS))
+
+
+@triton.jit
+def add_tallies(tallies, shares, BINS: tl.constexpr, STEP: tl.constexpr):
+    """Each expert's rows in the shares before this program's, and in all."""
+    before, counts = tl.zeros((STEP, BINS), tl.int32), tl.zeros((STEP, BINS), tl.int32)
+    for first in range(0, shares, STEP):
+        numbers = first + tl.arange(0, STEP)[:, None]
+        loaded = tl.load(tallies + numbers * BINS + tl.arange(0, BINS)[None, :], numbers < shares, 0)
+        before += tl.where(numbers < tl.program_id(0), loaded, 0)
+        counts += loaded
+    return tl.sum(before, 0), tl.sum(counts, 0)
 
 
 @triton.jit
@@ -46,23 +65,26 @@ def list_rows(ids, rows, places, start, end):
 def sort(
     ids,
     route,
+    tallies,
     share,
     capacity,
     HEIGHT: tl.constexpr,
     LANES: tl.constexpr,
     BINS: tl.constexpr,
-    STEP: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    """Each program counts all the rows, so none waits for another. It lists `share` rows, and describes some tiles."""
+    """Each program lists its share of the rows, and describes some tiles. With only one share there are no tallies."""
     count, experts, sizes, rows = route
     row_count = ids[2]
-    start = tl.minimum(tl.program_id(0), tl.cdiv(row_count, share)) * share
-    before, counts = count_rows(ids, start, BINS, STEP)
+    if tallies is None:
+        before, counts = 0, count_rows(ids, 0, row_count, BINS)
+    else:
+        before, counts = add_tallies(tallies, tl.cdiv(row_count, share), BINS, TILES)
     tile_counts = (counts + HEIGHT - 1) // HEIGHT
     ends = tl.cumsum(tile_counts, 0)
     firsts = (ends - tile_counts) * HEIGHT
-    list_rows(ids, rows, firsts + before, start, tl.minimum(start + share, row_count))
+    start, end = share_of(ids, share)
+    list_rows(ids, rows, firsts + before, start, end)
 
     tl.store(count + tl.zeros_like(ends), ends, (tl.arange(0, BINS) == BINS - 1) & (tl.program_id(0) == 0))
     places = tl.arange(0, LANES)[None, :]

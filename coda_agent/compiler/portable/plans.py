@@ -16,15 +16,16 @@ from coda_agent.primitives.lanes import padded, place
 
 SHORTLIST = 4
 LEAST_DOT = 16  # rows, or columns
-CHUNK = 64
+LEAST_SLICED = 8  # columns, which is the width of one `mma`
+CHUNKS = (64, 32)  # the narrower is for an epilogue that would spill beside the largest tile
 STAGING_BYTES = 32 * 1024  # for an epilogue's boxes
 # Rows, the columns of all accumulators together, the step of K, the most stages, and warps.
 Tiling = tuple[int, int, int, int, int]
-BY_DESCRIPTOR: list[Tiling] = [(128, 256, 64, 4, 8), (128, 128, 64, 3, 4), (128, 128, 64, 3, 8), (64, 128, 64, 4, 4)]
+BY_DESCRIPTOR: list[Tiling] = [(128, 256, 64, 4, 8), (128, 128, 64, 3, 4), (64, 128, 64, 4, 4)]
 BY_POINTER: list[Tiling] = [(128, 128, 64, 4, 8), (128, 256, 64, 4, 8), (64, 128, 64, 4, 4)]
 SMALL: list[Tiling] = [(64, 64, 64, 5, 4), (64, 32, 128, 5, 4), (32, 32, 128, 5, 4)]
 NARROWEST: Tiling = (16, 16, 256, 4, 4)
-SLICED: list[Tiling] = [(32, 16, 512, 3, 8), (32, 16, 1024, 2, 16), (32, 32, 512, 3, 8)]  # warps share K
+SLICED: list[Tiling] = [(32, 16, 512, 3, 8), (32, 16, 1024, 2, 16), (32, 8, 512, 3, 8)]  # warps share K
 IN_FP32: list[Tiling] = [(64, 64, 32, 4, 4), (128, 128, 32, 4, 8)]
 
 
@@ -46,9 +47,10 @@ def _products(block: Block, memory: Memory, target: Target) -> list[Plan]:
     if any(term.left.dtype == torch.float32 for term in block.terms):
         return [_fitted(block, tiling, target) for tiling in IN_FP32]
     if takes_descriptors(block, memory, target):
-        chunk = max(CHUNK, place(block).least_chunk)
+        wide, narrow = (max(chunk, place(block).least_chunk) for chunk in CHUNKS)
         plans = [_fitted(block, tiling, target, STAGING_BYTES) for tiling in (*BY_DESCRIPTOR, *SMALL, NARROWEST)]
-        plans = [replace(plan, chunk=min(plan.tile_n, chunk)) for plan in plans]
+        plans = [replace(plan, chunk=min(plan.tile_n, wide)) for plan in plans]
+        plans.insert(1, replace(plans[0], chunk=min(plans[0].chunk, narrow)))
     else:
         deep = not block.quantized and max(term.left.shape[2] for term in block.terms) >= SLICED[0][2]
         narrow = SLICED if deep and max(place(block).least_chunk, LEAST_DOT) * _count(block) <= 32 else [NARROWEST]
@@ -81,11 +83,13 @@ def _count(block: Block) -> int:
 def _fitted(block: Block, tiling: Tiling, target: Target, reserved_bytes: int = 0) -> Plan:
     """A tiling, cut down to a small block or widened to hold its heads."""
     (rows, columns, tile_k, stages, warps), count = tiling, _count(block)
-    least = max(place(block).least_chunk, LEAST_DOT)
+    least = max(place(block).least_chunk, LEAST_SLICED if tile_k > MAX_BOX else LEAST_DOT)
     tile_n = max(min(columns // count, padded(max(block.width, 1))), least)
     # A tile that had to be widened gives up rows.
     tile_m = min(rows * columns // max(tile_n * count, columns), _height(block))
     tile_m = max(tile_m, LEAST_DOT if tile_k else 1)
+    if tile_k > MAX_BOX and not block.experts:  # rows that are not there would cost as much to stage as the weights
+        tile_m = min(tile_m, size_class(block))
     tile_k = min(tile_k, BLOCK) if block.quantized else tile_k
     stage_bytes = max((tile_m + tile_n * count) * tile_k * block.dtype.itemsize, 1)
     stages = max(1, min((target.shared_bytes - reserved_bytes) // stage_bytes, stages))

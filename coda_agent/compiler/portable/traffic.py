@@ -13,8 +13,7 @@ from coda_agent.primitives.ir import Block, Node, Store, Tile
 NARROWEST_BOX_BYTES = 32
 
 
-TMA_IN = True
-TMA_OUT = True
+MOST_STORES = 2  # Triton stages them all in one buffer, so each waits until the one before has left
 
 
 class PointerEpilogue(Epilogue):
@@ -37,12 +36,12 @@ class DescriptorEpilogue(PointerEpilogue):
         assert isinstance(node.type, Tile)
         whole = node.op is ir.LOAD and node.type.by_row and not node.type.repeats
         tensor = self.memory.find(node.attribute)
-        place = whole and TMA_IN and self.box("in", tensor, frame)
+        place = whole and self.box("in", tensor, frame)
         return f"portable.box({place})" if place else super().fetch(node, frame, load)
 
     def store(self, store: Store, value: Value) -> None:
         target = self.memory.find_writable(store.target)
-        if place := TMA_OUT and self.box("out", target, value.frame):
+        if place := len(self.block.stores) <= MOST_STORES and self.box("out", target, value.frame):
             self.body.add(f"portable.send({place}, {self.narrowed(store, value).name})", store.value.line)
         else:
             super().store(store, value)

@@ -25,10 +25,11 @@ def test_an_epilogue_in_chunks_computes_the_meaning(name):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_warps_that_share_k_compute_the_meaning(device):
+@pytest.mark.parametrize(("rows", "columns"), [(2, 8), (16, 16)])
+def test_warps_that_share_k_compute_the_meaning(rows, columns, device):
     case = CASES["sums_of_products"]
-    arguments = case.arguments({"M": 5, "N": 19, "K": 1101}, device=device)
-    assert_matches_meaning(case.source, arguments, plans={0: Plan("portable", 16, 16, 512, 16, 2, warps=8)})
+    arguments = case.arguments({"M": 3, "N": 19, "K": 1101}, device=device)
+    assert_matches_meaning(case.source, arguments, plans={0: Plan("portable", rows, columns, 512, columns, 2, warps=8)})
 
 
 def test_a_label_past_the_last_column_picks_nothing_from_the_tiles_overhang():
