@@ -127,7 +127,7 @@ def after_backward(
     attended, hidden, rstd, gate, kept = saved
     d_stream = d_stream.contiguous()
     d_down = d_stream.to(w.down.dtype)
-    arguments = (d_down, w.down, gate, kept, w.gate_bias, w.up_bias)
+    arguments = (d_down, w.down, gate, kept)
     if gate.dtype == torch.float16:
         d_both, activated, overlap = ops.fp16_swiglu_backward(*arguments)
     else:
@@ -135,6 +135,8 @@ def after_backward(
     found = _projection_gradients("down", d_down, activated, wanted)
     del activated, d_down, arguments
     d_gate, d_up = (half.unflatten(0, gate.shape[:-1]) for half in d_both.tensor_split(2, 1))
+    if w.gate_bias is not None or w.up_bias is not None:  # rare, and that epilogue has no instructions to spare
+        overlap = ops.without_biases(overlap, d_gate, d_up, w.gate_bias, w.up_bias)
     d_stream, normed, found["gain"] = ops.gate_up_backward(
         d_gate, d_up, w.gate, w.up, hidden, w.gain, rstd, overlap, d_stream
     )

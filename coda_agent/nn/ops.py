@@ -62,9 +62,7 @@ def swiglu(
 
 
 @program_op
-def swiglu_backward(
-    d_out: Tensor, w_down: Tensor, gate: Tensor, activated: Tensor, gate_bias: Bias, up_bias: Bias
-) -> tuple[Tensor, Tensor]:
+def swiglu_backward(d_out: Tensor, w_down: Tensor, gate: Tensor, activated: Tensor) -> tuple[Tensor, Tensor]:
     return _side_by_side(gate), _per_row(gate)
 
 
@@ -76,10 +74,13 @@ def fp16_swiglu(
 
 
 @program_op
-def fp16_swiglu_backward(
-    d_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor, gate_bias: Bias, up_bias: Bias
-) -> tuple[Tensor, Tensor, Tensor]:
+def fp16_swiglu_backward(d_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _side_by_side(gate), _like(up), _per_row(up)
+
+
+@program_op
+def without_biases(overlap: Tensor, d_gate: Tensor, d_up: Tensor, gate_bias: Bias, up_bias: Bias) -> Tensor:
+    return _like(overlap)
 
 
 @program_op

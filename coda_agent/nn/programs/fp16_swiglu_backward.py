@@ -1,4 +1,4 @@
-def kernel(d_out, w_down, gate, up, gate_bias, up_bias):
+def kernel(d_out, w_down, gate, up):
     d_both, d_gate, d_up = side_by_side(gate.flatten(0, -2))
     with gemm(d_out, w_down) as d:
         g, u = tile(gate), tile(up)
@@ -8,5 +8,5 @@ def kernel(d_out, w_down, gate, up, gate_bias, up_bias):
         store(dg, into=d_gate)
         store(du, into=d_up)
         activated = store(swish * u)
-        overlap = row_sum((g - per_column(gate_bias)) * dg + (u - per_column(up_bias)) * du)
+        overlap = row_sum(g * dg + u * du)
     return d_both, activated, overlap
