@@ -6,7 +6,7 @@ from coda_agent.compiler.epilogue import Epilogue, Frame
 from coda_agent.compiler.layout import packing
 from coda_agent.compiler.memory import TMA_ALIGNMENT, Memory, Packed, Strided
 from coda_agent.compiler.products import Loop, loops_of
-from coda_agent.compiler.source import TYPES, Code, Parameters, is_hopper_or_later
+from coda_agent.compiler.source import TYPES, Code, Index, Parameters, is_hopper_or_later
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import padded, place
@@ -145,7 +145,7 @@ class Mainloops:
         first_expert, first_row = (
             parameters.add((weight, stem), stem, "i32", getattr(weight, stem)) for stem in ("first_expert", "first_row")
         )
-        experts = [(first_expert, self.which(right))] * (len(weight.codes.shape) == 4)
+        experts: list[Index] = [(first_expert, self.which(right))] * (len(weight.codes.shape) == 4)
         rows, order = f"{name}_rows", packing.code_order(quantization.bits)
         code.add(f"{rows} = ({first_row} + operand_columns)[None, :]")
         blocks = parameters.address("codes", weight.codes, *experts, f"{rows} // {size}", f"first_k // {size}", None)
@@ -154,7 +154,12 @@ class Mainloops:
         # A step lies within one block, and the padding of a block has scales too: no load needs a mask for K.
         ks = "first_k" if quantization.group % self.plan.tile_k == 0 else "ks[:, None]"
         group = f"{ks} // {parameters.add((weight, 'group'), 'group', 'i32', quantization.group)}"
-        index = (*experts, f"{rows} // {size}", group, packing.position(packing.scale_order(), packing.ROW, rows))
+        index: tuple[Index, ...] = (
+            *experts,
+            f"{rows} // {size}",
+            group,
+            packing.position(packing.scale_order(), packing.ROW, rows),
+        )
         scales, zeros = (
             part and f"tl.load({parameters.address(stem, part, *index)}, columns_inside, 0)"
             for stem, part in (("scales", weight.scales), ("zeros", weight.zeros))

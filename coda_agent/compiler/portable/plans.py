@@ -47,10 +47,10 @@ def _products(block: Block, memory: Memory, target: Target) -> list[Plan]:
     if any(term.left.dtype == torch.float32 for term in block.terms):
         return [_fitted(block, tiling, target) for tiling in IN_FP32]
     if takes_descriptors(block, memory, target):
-        wide, narrow = (max(chunk, place(block).least_chunk) for chunk in CHUNKS)
+        usual, lean = (max(chunk, place(block).least_chunk) for chunk in CHUNKS)
         plans = [_fitted(block, tiling, target, STAGING_BYTES) for tiling in (*BY_DESCRIPTOR, *SMALL, NARROWEST)]
-        plans = [replace(plan, chunk=min(plan.tile_n, wide)) for plan in plans]
-        plans.insert(1, replace(plans[0], chunk=min(plans[0].chunk, narrow)))
+        plans = [replace(plan, chunk=min(plan.tile_n, usual)) for plan in plans]
+        plans.insert(1, replace(plans[0], chunk=min(plans[0].chunk, lean)))
     else:
         deep = not block.quantized and max(term.left.shape[2] for term in block.terms) >= SLICED[0][2]
         narrow = SLICED if deep and max(place(block).least_chunk, LEAST_DOT) * _count(block) <= 32 else [NARROWEST]
