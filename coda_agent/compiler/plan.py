@@ -28,8 +28,6 @@ class Plan:
     input_slots: int = 0  # each consumer fetches tile inputs by TMA itself, this many chunks ahead
     staging: int = 2  # each consumer's buffers for TMA stores
     multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
-    lookahead: int = 0  # operands are brought into the L2 cache this many steps before they are loaded
-    warm_inputs: bool = False  # and so are the tile's inputs, as its product ends
     rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
 
     @property
@@ -64,5 +62,5 @@ class Plan:
         inputs += f", inputs by TMA {self.input_slots} ahead" * bool(self.input_slots)
         sharing = ", multicast" * self.multicast + f", K split in {self.split_k}" * (self.split_k > 1)
         if self.swapped:
-            return f"{tile}, swapped operands, {self.warps} warps{inputs}{sharing}"
+            return f"{tile}, swapped operands, {self.warps} warps{sharing}"
         return f"{tile}, {self.consumers}, chunks of {self.chunk}{inputs}{sharing}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
 
-from coda_agent.compiler.hopper.geometry import MAX_ACCUMULATOR_COLUMNS, STEP, Geometry
+from coda_agent.compiler.hopper.geometry import MAX_ACCUMULATOR_COLUMNS, STEP, Geometry, piece_width
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Consumers, Plan
 from coda_agent.compiler.products import loops_of
@@ -24,6 +24,7 @@ MODEL_ERROR = 0.05
 MAX_STAGES, LEAST_STAGES = 8, 4
 CHUNKS = (64, 32)  # 32 registers a thread for each value, or 16 where that would spill
 RESERVED_SHARED_BYTES = 3 * 1024  # barriers, and Triton's scratch for a column's reduction
+NARROWEST_PIECE = 32  # of a tile that is no power of two wide: each is a load of its own
 LONG_RUN = 2  # tiles for each multiprocessor
 CACHED_OPERAND_BYTES = 16 << 20
 LEAST_SPLIT_STEPS = 16  # for each share of K, or handing the sums over costs more than it saves
@@ -36,9 +37,11 @@ ARRANGEMENTS: list[tuple[Consumers, int, int]] = [
     ("cooperative", 128, 192),
     ("cooperative", 128, 128),
     ("pingpong", 64, 128),
+    ("cooperative", 128, 96),
     ("cooperative", 128, 64),
     ("single", 64, 192),
     ("single", 64, 128),
+    ("single", 64, 96),
     ("single", 64, 64),
     ("single", 64, 32),
 ]
@@ -59,9 +62,11 @@ def hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
         times = [some.cycles(tiles_each(block, some.plan, target, height)) for some in (schedule, *ranked)]
         return times[0] / min(times[1:])
 
-    # In case the model misjudges this epilogue, the tuner also sees the consumers arranged in a second way.
-    unlike = [plan for plan in feasible if plan.consumers not in {some.plan.consumers for some in ranked}]
-    ranked += [other for other in rank(block, unlike, memory, target, 1) if against_shortlist(other) < 1 + MODEL_ERROR]
+    # In a long product the thread blocks can drift apart, and then share less in L2. The largest tile suffers least.
+    widest = max((plan.tile_n for plan in feasible if plan.consumers == "cooperative"), default=0)
+    if (largest := ("cooperative", 128, widest, 1)) not in {arrangement(some.plan) for some in ranked}:
+        others = rank(block, [plan for plan in feasible if arrangement(plan) == largest], memory, target, 1)
+        ranked += [other for other in others if against_shortlist(other) < 1 + 2 * MODEL_ERROR]
     # The fewest rows of the class may fill the GPU with other tiles than the most do.
     fewest = size_class(block) // 2 + 1
     others = rank(block, feasible, memory, target, 1, fewest)
@@ -105,7 +110,7 @@ def feasible_hopper_plans(block: Block, memory: Memory, target: Target) -> Itera
         for plan in _ways_to_fetch(block, tiling, memory):
             geometry = Geometry(block, plan, memory)
             stages = (target.shared_bytes - RESERVED_SHARED_BYTES - geometry.epilogue_bytes) // geometry.stage_bytes
-            if not geometry.widths_fit or (plan.input_slots and stages < LEAST_STAGES):
+            if plan.input_slots and stages < LEAST_STAGES:
                 continue
             rolled = geometry.passes > 1 and code_bytes(tile_costs(block, plan, memory), plan) > UNROLLED_CODE_BYTES
             plan = replace(plan, stages=min(stages, MAX_STAGES), rolled=rolled)
@@ -128,6 +133,8 @@ def _ways_to_fetch(block: Block, plan: Plan, memory: Memory) -> Iterator[Plan]:
 
 def _tilings(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
     count, least = len(block.accumulators), max(place(block).least_chunk, 16)
+    # A column's reduction holds a whole chunk of its own while it crosses the threads.
+    most_registers = 160 if any(reduction.axis == "column" for reduction in block.reductions) else 192
     steps = min(ceil_div(loop.depth, STEP) for loop in loops_of(block, memory))
     for (consumers, tile_m, columns), widest in itertools.product(ARRANGEMENTS, CHUNKS):
         tile_n = max(columns // padded(count), least)
@@ -135,7 +142,9 @@ def _tilings(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
         plan = Plan("hopper", tile_m, tile_n, STEP, chunk, 2, consumers=consumers)
         plan = _shared_loads(block, plan, target)
         accumulator_registers = tile_m // plan.team * tile_n * count // 128
-        if tile_n * count > MAX_ACCUMULATOR_COLUMNS or accumulator_registers > 192 or tile_n % chunk:
+        if tile_n * count > MAX_ACCUMULATOR_COLUMNS or accumulator_registers > most_registers or tile_n % chunk:
+            continue
+        if tile_n > piece_width(plan) < NARROWEST_PIECE:
             continue
         if accumulator_registers > 128 and chunk > max(least, CHUNKS[-1]):
             continue

@@ -16,8 +16,9 @@ _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::(?:cluster|cta)
 _TENSOR_MAP = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
 _BODY = re.compile(r"^\{\n", re.MULTILINE)
 
-# In a matrix descriptor, the distance from one 64-column strip of an N-major operand to the next, in 16 bytes.
-_STRIP_FIELD, _NEXT_STRIP = 0x3FFF << 16, 64 * 128 // 16 << 16
+# In a matrix descriptor, the distance from one swizzled strip of an N-major operand to the next, in 16 bytes.
+_STRIP_FIELD = 0x3FFF << 16
+_SLICES = 4  # a step of K is four instructions of 16
 
 
 def rewrite(ptx: str) -> str:
@@ -65,13 +66,6 @@ def _multicast(code: str, size: int) -> str:
     return _replaced(_TMA_LOAD, to_all, code)
 
 
-def _into_cache(code: str, _: int) -> str:
-    """Each load goes only as far as the L2 cache."""
-    return _replaced(
-        _TMA_LOAD, lambda load: f"cp.async.bulk.prefetch.tensor.3d.L2.global {load[3].split('], ')[1]}];", code
-    )
-
-
 def _arrive_everywhere(code: str, size: int) -> str:
     return _replaced(_ARRIVE, lambda arrive: "\n".join(_arrive_at(rank, arrive, "") for rank in range(size)), code)
 
@@ -93,18 +87,20 @@ def _one_wgmma(code: str, count: int) -> str:
     operand from shared memory once.
     """
     found = list(_WGMMA.finditer(code))
-    each = len(found) // count
-    if not found or len(found) % count or any(_used_later(wgmma) for wgmma in found):
+    each = count * _SLICES  # of one left operand
+    if not found or len(found) % each or any(_used_later(wgmma) for wgmma in found):
         raise CompilerError(f"Triton emitted products that cannot be joined, which is a bug in coda-agent:\n{code}")
     lines = [_WGMMA.sub("", re.sub(r"wgmma\.(fence|commit_group)\.sync\.aligned;", "", code)), "{"]
-    lines.append(f".reg .b64 right<{each}>;")
+    lines.append(f".reg .b64 right<{len(found)}>;")
     joined = []
-    for at, first in enumerate(found[:each]):
-        width, shape, _, left, right, flags = first.groups()
-        if flags.endswith("1"):  # the right operand is N-major
-            lines.append(f"and.b64 right{at}, {right}, {~_STRIP_FIELD}; or.b64 right{at}, right{at}, {_NEXT_STRIP};")
+    # Where there are two left operands they alternate, so that no product waits for the one just before it.
+    for at in (start + index for index in range(_SLICES) for start in range(0, len(found), each)):
+        width, shape, _, left, right, flags = found[at].groups()
+        if flags.endswith("1") and count > 1:  # the right operand is N-major
+            strip = min(int(width), 64) * 128 // 16 << 16
+            lines.append(f"and.b64 right{at}, {right}, {~_STRIP_FIELD}; or.b64 right{at}, right{at}, {strip};")
             right = f"right{at}"
-        registers = ",".join(wgmma[3] for wgmma in found[at::each])
+        registers = ",".join(wgmma[3] for wgmma in found[at : at + each : _SLICES])
         instruction = f"wgmma.mma_async.sync.aligned.m64n{int(width) * count}{shape}"
         joined.append(f"{instruction} {{{registers}}}, {left}, {right}, {flags};")
     return "\n".join([*lines, "wgmma.fence.sync.aligned;", *joined, "wgmma.commit_group.sync.aligned;", "}\n"])
@@ -124,6 +120,5 @@ def _replaced(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], s
 
 
 _RULES = {
-    rule.__name__.lstrip("_"): rule
-    for rule in (_cluster, _meet, _multicast, _into_cache, _arrive_everywhere, _publish, _one_wgmma)
+    rule.__name__.lstrip("_"): rule for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _one_wgmma)
 }

@@ -18,11 +18,11 @@ from coda_agent.primitives.ir import Argument, Program
 
 # Below this many operations and bytes a launch takes a few microseconds under any plan.
 LEAST_FLOPS, LEAST_BYTES = 2**27, 2**21
-ROUNDS, LAUNCHES_PER_GRAPH = 4, 4
-# A long kernel runs into the power limit, and shows its true pace only in a long burst.
-BURST_GRAPHS, LONGEST_BURST_MS = 60, 30.0
+ROUNDS, LAUNCHES_PER_GRAPH = 8, 4
+# At the power limit the clock swings by 5% within a second, so plans are compared in many short, adjacent bursts.
+BURST_GRAPHS, LONGEST_BURST_MS = 20, 8.0
 HOPELESS = 1.15  # a plan this much slower than the best, after one round, is timed no further
-PRIOR = 0.01  # the likeliest plan is kept unless another beats it by this much, since bursts differ by more
+PRIOR = 0.015  # the likeliest plan is kept unless another beats it by this much, since bursts differ by more
 
 
 def lower(

@@ -1,10 +1,12 @@
 """Every primitive, on each back end, at ragged shapes that span several tiles."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
+from coda_agent.primitives import parse, verify
 from coda_agent.primitives.registry import PRIMITIVES
 from tests.compiler.cases import CASES, assert_matches_meaning
 from tests.compiler.plans import every_hopper_plan
@@ -52,7 +54,7 @@ def test_the_hopper_back_end_computes_the_meaning(name):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("arrangement", range(12))
+@pytest.mark.parametrize("arrangement", range(14))
 @pytest.mark.parametrize("name", ["tile_inputs", "two_accumulators", "sums_of_products", "batched", "adjacent_rope"])
 def test_every_arrangement_computes_the_meaning(name, arrangement):
     case = CASES[name]
@@ -71,4 +73,17 @@ def test_a_split_product_computes_the_meaning(name, shares, consumers):
     arguments = case.arguments({"M": 131, "N": 136, "K": 4168}, device="cuda")
     (plans,) = every_hopper_plan(case.source, arguments)
     plan = next(plan for plan in plans if (plan.consumers, plan.split_k) == (consumers, shares))
+    assert_matches_meaning(case.source, arguments, plans={0: plan})
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("columns", [256, 192, 160, 128])
+@pytest.mark.parametrize("name", ["tile_inputs", "two_accumulators", "batched", "both_transposed", "column_statistics"])
+def test_multicast_and_a_rolled_epilogue_compute_the_meaning(name, columns):
+    case = CASES[name]
+    arguments = case.arguments({**ALIGNED, "M": 2312, "N": 4104}, device="cuda")  # an odd number of rows of tiles
+    plans = every_hopper_plan(case.source, arguments)[0]
+    count = len(verify(parse(case.source), arguments).blocks[0].accumulators)
+    plan = min(plans, key=lambda plan: (abs(plan.tile_n * count - columns), -plan.tile_m))
+    plan = replace(plan, multicast=True, rolled=plan.sharers > plan.team)
     assert_matches_meaning(case.source, arguments, plans={0: plan})

@@ -74,10 +74,21 @@ def descriptor_box(memory, index, descriptor):
 
 
 @gluon.jit
-def locate(tile, row_tiles, column_tiles, group):
-    """Groups of rows cross the columns in alternate directions, so that each starts on operands still in L2."""
-    batch, row, column = tiles.locate(tile, row_tiles, column_tiles, group)
-    return batch, row, gl.where(row // group % 2 == 0, column, column_tiles - 1 - column)
+def locate(tile, row_tiles, column_tiles, group, BATCHED: gl.constexpr):
+    """A tile's batch, row and column. A band of `group` rows is walked together, to share operands in L2.
+
+    Bands cross the columns in alternate directions, and so start on operands that are still there. A division stalls
+    the producer for a hundred cycles, and a signed one for longer.
+    """
+    tile, batch = tile.to(gl.uint32), 0
+    if BATCHED:
+        batch = (tile // (row_tiles * column_tiles).to(gl.uint32)).to(gl.int32)
+        tile -= batch * row_tiles * column_tiles
+    band = (tile // (group * column_tiles).to(gl.uint32)).to(gl.int32)
+    within, height = tile - band * group * column_tiles, gl.minimum(row_tiles - band * group, group)
+    column = (within // height.to(gl.uint32)).to(gl.int32)
+    row = band * group + within.to(gl.int32) - column * height
+    return batch, row, gl.where(band & 1 == 0, column, column_tiles - 1 - column)
 
 
 @gluon.jit
@@ -93,14 +104,6 @@ def claim(ring, turn, BYTES: gl.constexpr):
 @gluon.jit
 def fetch(descriptor, batch, row, column, landed, memory, index):
     async_load(descriptor, [batch, row, column], landed, descriptor_box(memory, index, descriptor))
-
-
-@gluon.jit
-def warm(descriptor, batch, row, column, ring, memory):
-    """Bring a box into the L2 cache. The ring and the memory only give Triton a load to emit."""
-    marks.begin("into_cache", 0)
-    fetch(descriptor, batch, row, column, ring[0].index(0), memory, 0)
-    marks.end()
 
 
 @gluon.jit
@@ -146,22 +149,23 @@ def right_operand(memory, index, K_MAJOR: gl.constexpr):
 
 
 @gluon.jit
-def multiply(left, rights, slot, COUNT: gl.constexpr, K_MAJOR: gl.constexpr, sums):
-    """One wgmma over the slot's COUNT pieces. With no `sums` it overwrites its registers, which saves zeroing them."""
-    ROWS: gl.constexpr = left.shape[0]
+def multiply(lefts, rights, slot, COUNT: gl.constexpr, K_MAJOR: gl.constexpr, sums):
+    """Each left operand times the slot's COUNT pieces, as one wgmma for each and one group in all.
+
+    With no `sums` it overwrites its registers, which saves zeroing them.
+    """
+    ROWS: gl.constexpr = lefts[0].shape[0]
     COLUMNS: gl.constexpr = rights.shape[1]
     products = ()
-    if COUNT > 1:
-        marks.begin("one_wgmma", COUNT)
-    for index in gl.static_range(COUNT):
-        right = right_operand(rights, slot * COUNT + index, K_MAJOR)
+    marks.begin("one_wgmma", COUNT)
+    for index in gl.static_range(len(lefts) * COUNT):
+        left, right = lefts[index // COUNT], right_operand(rights, slot * COUNT + index % COUNT, K_MAJOR)
         if sums is None:
             zeros = gl.zeros((ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
             products += (hopper.warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
         else:
             products += (hopper.warpgroup_mma(left, right, sums[index], is_async=True),)
-    if COUNT > 1:
-        marks.end()
+    marks.end()
     return products
 
 

@@ -18,7 +18,6 @@ from coda_agent.primitives.ir import Block, Reduction
 
 # An even share among three warpgroups. The producer then gives most of its own to the consumers.
 REGISTERS_AT_LAUNCH = 168
-WARMING_TURNS = 8
 
 IMPORTS = """\
 import triton.language as tl
@@ -124,7 +123,8 @@ class _Writer:
         if self.split:
             code.add(f"tile = {first} // {self.cluster}")
         with nullcontext() if self.split else code.under(f"for tile in range({first}, tile_count, {stride})"):
-            code.add("batch, row_tile, column_tile = hopper.locate(tile, row_tiles, column_tiles, group)")
+            place = f"hopper.locate(tile, row_tiles, column_tiles, group, {self.block.batch > 1})"
+            code.add(f"batch, row_tile, column_tile = {place}")
             yield
 
     def step_range(self, steps: str) -> tuple[str, str]:
@@ -139,73 +139,43 @@ class _Writer:
         code.add("turn = 0")
         with self.each_tile(code, alternate=False):
             code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
-            if plan.lookahead:
-                following = "gl.minimum(tile + gl.num_programs(0), tile_count - 1)"
-                code.add(f"next_tile = hopper.locate({following}, row_tiles, column_tiles, group)")
-            for at, (loop, steps) in enumerate(zip(self.geometry.loops, self.steps, strict=True)):
+            for loop, steps in zip(self.geometry.loops, self.steps, strict=True):
                 size = (plan.tile_m + plan.tile_n * len(loop.rights)) * STEP * 2
                 with code.under(f"for step in range({', '.join(self.step_range(steps))})"):
                     code.add(f"slot, landed = hopper.claim(ring, turn, {size})")
                     code.add(f"hopper.fetch({self.operand('a', loop.left, 'row', plan.tile_m)}, landed, lefts, slot)")
-                    with code.under("if turn % 2 == rank") if plan.multicast else nullcontext():
-                        self.fetch_rights(code, loop)
-                    if plan.lookahead:
-                        self.look_ahead(code, at)
+                    self.fetch_rights(code, loop)
                     code.add("turn += 1")
-            if plan.warm_inputs and self.geometry.tma_inputs:
-                self.warm_inputs(code)
             if plan.ring_inputs and self.geometry.tma_inputs:
                 self.fetch_ring_inputs(code)
         if plan.multicast:
             code.add("cluster.outlast_partner(ring, turn)")
         return code
 
-    def look_ahead(self, code: Code, at: int) -> None:
-        """Past its loop's end a step lies in the next loop, or in the next tile's first."""
-        loops, here = self.geometry.loops, "(batch, row_tile, column_tile)"
-        code.add(f"later = step + {self.plan.lookahead}")
-        with code.under(f"if later < {self.steps[at]}"):
-            self.warm_step(code, loops[at], here, "later")
-        with code.under("else"):
-            tile = here if at + 1 < len(loops) else "next_tile"
-            self.warm_step(code, loops[(at + 1) % len(loops)], tile, f"(later - {self.steps[at]})")
-
-    def warm_step(self, code: Code, loop: Loop, tile: str, step: str) -> None:
-        """The tiles in flight share each operand, and take turns to ask for it."""
-        plan, width = self.plan, self.geometry.piece_width
-        code.add(f"depth, down, across = {tile}")
-        with code.under(f"if ({step} + across) % {WARMING_TURNS} == 0"):
-            left = self.operand("a", loop.left, f"down * {plan.tile_m}", plan.tile_m, "depth", step)
-            code.add(f"hopper.warm({left}, ring, lefts)")
-        with code.under(f"if ({step} + down) % {WARMING_TURNS} == 0"):
-            for right, piece in itertools.product(loop.rights.values(), range(self.geometry.pieces)):
-                source = self.operand("b", right, f"across * {plan.tile_n} + {piece * width}", width, "depth", step)
-                code.add(f"hopper.warm({source}, ring, rights0)")
-
-    def warm_inputs(self, code: Code) -> None:
-        chunks = self.geometry.chunks
-        with code.under(f"for part in range({self.plan.sharers * chunks})"):
-            row, strip = f"row + part // {chunks} * {self.plan.rows}", f"column_tile * {chunks} + part % {chunks}"
-            for node, item in self.geometry.tma_inputs.items():
-                if not item.repeats:
-                    code.add(f"hopper.warm({self.epilogue.source(node, row, strip)}, ring, lefts)", node.line)
-
     def fetch_rights(self, code: Code, loop: Loop) -> None:
-        width, pieces = self.geometry.piece_width, self.geometry.pieces
-        fetch = "cluster.fetch_for_pair" if self.plan.multicast else "hopper.fetch"
+        """Under multicast a pair's two producers take half of the boxes each."""
+        geometry, paired = self.geometry, self.plan.multicast
         for at, run in self.runs_in(loop):
-            for index, (accumulator, piece) in enumerate(itertools.product(run, range(pieces))):
-                source = self.operand("b", loop.rights[accumulator], f"column + {piece * width}", width)
-                code.add(f"{fetch}({source}, landed, rights{at}, slot * {len(run) * pieces} + {index})")
+            rights = [loop.rights[accumulator] for accumulator in run]
+            # An odd number of pieces is halved, unless that would cut an N-major one's swizzled rows.
+            odd = len(run) * geometry.pieces % 2 == 1
+            halved = paired and odd and (rights[0].suits_tma or geometry.piece_width > STEP)
+            width = geometry.piece_width // 2 if halved else geometry.piece_width
+            each = self.plan.tile_n // width
+            for index in range(0, len(run) * each, 2 if halved else 1):
+                mine = f"({index % each} + rank)" if halved else index % each
+                source = self.operand("b", rights[index // each], f"column + {mine} * {width}", width)
+                box = f"landed, rights{at}, slot * {len(run) * each} + {index - index % each} + {mine}"
+                with code.under(f"if (turn + {index}) % 2 == rank") if paired and not halved else nullcontext():
+                    code.add(f"{'cluster.fetch_for_pair' if paired else 'hopper.fetch'}({source}, {box})")
 
-    def operand(
-        self, stem: str, tensor: Strided, first: str, extent: int, batch: str = "batch", step: str = "step"
-    ) -> str:
+    def operand(self, stem: str, tensor: Strided, first: str, extent: int) -> str:
         """A descriptor and coordinates for one step of an operand, [batch, M or N, K], in either major order."""
-        batch = batch if tensor.shape[0] > 1 and tensor.strides[0] else "0"
+        batch = "batch" if tensor.shape[0] > 1 and tensor.strides[0] else "0"
         if tensor.suits_tma:
-            return f"{self.parameters.descriptor(stem, tensor, (extent, STEP))}, {batch}, {first}, {step} * {STEP}"
-        return f"{self.parameters.descriptor(stem, tensor.transposed(), (STEP, extent))}, {batch}, {step} * {STEP}, {first}"
+            return f"{self.parameters.descriptor(stem, tensor, (extent, STEP))}, {batch}, {first}, step * {STEP}"
+        descriptor = self.parameters.descriptor(stem, tensor.transposed(), (STEP, extent))
+        return f"{descriptor}, {batch}, step * {STEP}, {first}"
 
     def fetch_ring_inputs(self, code: Code) -> None:
         geometry, plan = self.geometry, self.plan
@@ -274,20 +244,17 @@ class _Writer:
         plan, geometry, started = self.plan, self.geometry, set[str]()
 
         def step(loop: Loop) -> None:
-            follows, products = bool(started), list(itertools.product(range(geometry.passes), self.runs_in(loop)))
+            follows, runs = bool(started), self.runs_in(loop)
             code.add("slot = hopper.take(ring[0], turn)")
-            for share, (at, run) in products:
-                name = f"product{share}_{at}"
-                left = (
-                    f"hopper.left_operand(lefts, slot * {plan.sharers} + FIRST_SHARE + {share}, {loop.left.suits_tma})"
-                )
+            slots = [f"slot * {plan.sharers} + FIRST_SHARE + {share}" for share in range(geometry.passes)]
+            lefts = "".join(f"hopper.left_operand(lefts, {slot}, {loop.left.suits_tma}), " for slot in slots)
+            for at, run in runs:
                 right = f"rights{at}, slot, {len(run) * geometry.pieces}, {loop.rights[run[0]].suits_tma}"
-                code.add(
-                    f"{name} = hopper.multiply({left}, {right}, {name if name in started else None})", self.block.line
-                )
-                started.add(name)
+                sums = f"product{at}" if f"product{at}" in started else None
+                code.add(f"product{at} = hopper.multiply(({lefts}), {right}, {sums})", self.block.line)
+                started.add(f"product{at}")
             if follows:
-                code.add(f"hopper.await_previous({len(products)})")
+                code.add(f"hopper.await_previous({len(runs)})")
                 code.add(f"hopper.release(ring, turn - 1, {plan.multicast})")
             code.add("turn += 1")
 
@@ -296,14 +263,17 @@ class _Writer:
             code.add("phase ^= 1")
         for loop, steps in zip(geometry.loops, self.steps, strict=True):
             first, last = self.step_range(steps)
-            if any(f"product0_{at}" not in started for at, _ in self.runs_in(loop)):
+            if any(f"product{at}" not in started for at, _ in self.runs_in(loop)):
                 step(loop)
                 first += " + 1"
             with code.under(f"for _ in range({first}, {last})"):
                 step(loop)
         if self.pingpong:
             code.add("mbarrier.arrive(order.index(1 - CONSUMER))")
-        code.add(f"done = hopper.await_all({' + '.join(sorted(started))})")
+        each = len(geometry.runs[0]) * geometry.pieces
+        passes = itertools.product(range(geometry.passes), range(len(geometry.runs)))
+        products = " + ".join(f"product{at}[{share * each} : {(share + 1) * each}]" for share, at in passes)
+        code.add(f"done = hopper.await_all({products})")
         code.add(f"hopper.release(ring, turn - 1, {plan.multicast})")
 
     def add_up_shares(self, code: Code) -> None:

@@ -18,7 +18,6 @@ from coda_agent.primitives.lanes import padded, place
 STEP = 64  # of K
 SWIZZLE_BYTES = 128
 NARROWEST_BOX_BYTES = 32  # the narrowest swizzle
-NARROWEST_PIECE = 32
 MAX_INPUT_BYTES = 32 * 1024  # of one chunk
 MAX_ACCUMULATOR_COLUMNS = 256  # of 64 rows: 128 registers for each thread
 
@@ -52,11 +51,10 @@ def piece_width(plan: Plan) -> int:
     return plan.tile_n & -plan.tile_n
 
 
-def runs_of(loops: Sequence[Loop], count: int, plan: Plan) -> list[tuple[int, ...]]:
+def runs_of(loops: Sequence[Loop], count: int) -> list[tuple[int, ...]]:
     """The accumulators that share a wgmma, which then reads their left operand from shared memory once."""
     majors = [{right.suits_tma for right in loop.rights.values()} for loop in loops]
-    # Side by side, N-major operands must each fill whole swizzled rows.
-    alike = all(major == {True} or (major == {False} and piece_width(plan) >= STEP) for major in majors)
+    alike = all(len(major) == 1 for major in majors)
     fused = alike and all(len(loop.rights) == count for loop in loops)
     return [tuple(range(count))] if fused else [(index,) for index in range(count)]
 
@@ -95,7 +93,7 @@ class Geometry:
         self.block, self.plan, self.memory = block, plan, memory
         self.placement = place(block)
         self.loops = loops_of(block, memory)
-        self.runs = runs_of(self.loops, len(block.accumulators), plan)
+        self.runs = runs_of(self.loops, len(block.accumulators))
         self.piece_width = piece_width(plan)
         self.pieces = plan.tile_n // self.piece_width  # of each accumulator
         self.passes = plan.sharers // plan.team  # runs of the epilogue that one consumer makes for a tile
@@ -109,12 +107,6 @@ class Geometry:
         self.store_boxes = {store: box for store in block.stores if (box := self._store_box(store))}
         row_bytes = [box * store.target.dtype.itemsize for store, box in self.store_boxes.items()]
         self.staging_row_bytes = max(row_bytes, default=0)
-
-    @property
-    def widths_fit(self) -> bool:
-        """Pieces join into one wgmma only if each is K-major, or fills whole swizzled rows."""
-        k_major = all(right.suits_tma for loop in self.loops for right in loop.rights.values())
-        return self.pieces == 1 or self.piece_width >= (NARROWEST_PIECE if k_major else STEP)
 
     @property
     def stage_bytes(self) -> int:

@@ -25,6 +25,7 @@ MOST_TICKS = 2000  # Plans differ by a percent or two, and a loop whose order is
 EFFORT = 0.5
 SPARE_SLOTS = 2  # Beyond those that the solution keeps in flight, to take up the swings of a load's latency.
 HIDDEN = 0.02  # An epilogue that adds less than this share to the products' time counts as hidden.
+HEADROOM = 16  # Registers for masks and addresses, which the model does not count.
 LEAN_PRODUCER = (240, 24)  # The register split that leaves two consumers the most.
 UNIT_NAMES = {
     "alu": "the ALU",
@@ -79,7 +80,7 @@ class BlockSchedule:
 
     def filled_plan(self) -> Plan:
         needed = max(usage(self.problem, self.solution.schedule).registers.values()) + h100().registers.reserved
-        lean = self.plan.consumer_count == 2 and needed > self.plan.registers[0] * GROUP_BYTES
+        lean = self.plan.consumer_count == 2 and needed > (self.plan.registers[0] - HEADROOM) * GROUP_BYTES
         return replace(self.plan, registers=LEAN_PRODUCER) if lean else self.plan
 
     def exposed_share(self) -> float:

@@ -38,7 +38,7 @@ MAPS: dict[str, tuple[float, float]] = {
 STATISTICS: dict[str, tuple[float, float]] = {"logsumexp": (4, 1), "var": (4, 0)}
 MMA_ROWS = 64
 MULTIPROCESSORS = 132
-MULTICAST_SHARE = 0.75  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
+MULTICAST_SHARE = 0.85  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
 ACROSS_WARPS = 2  # More ALU instructions for each element of a column's reduction: its rows lie in other threads.
 
 

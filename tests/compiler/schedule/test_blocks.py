@@ -92,9 +92,9 @@ def test_the_arrangement_follows_the_shape_and_the_epilogue():
     assert choice("store(acc)", rows=16, columns=4096).consumers == "single"
 
 
-def test_the_shortlist_holds_a_second_way_to_arrange_the_consumers_where_it_comes_close():
-    plans = planner.hopper_plans(*gemm("store(acc)", rows=4096, columns=4096, depth=8192), H100)
-    assert {plan.consumers for plan in plans} == {"pingpong", "cooperative"}
+def test_the_shortlist_of_a_long_product_holds_the_largest_tile():
+    plans = planner.hopper_plans(*gemm("store(acc)", depth=8192), H100)
+    assert plans[0].consumers == "pingpong" and ("cooperative", 128, 256, 1) in map(planner.arrangement, plans)
 
 
 def test_only_a_long_epilogue_is_rolled_into_a_loop():
