@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from coda_agent.compiler import Target, lower, swapped
+from coda_agent.compiler.lowering import candidate_plans, lower_with
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.primitives import parse, verify
 from coda_agent.primitives.lanes import place
-from coda_agent.quantized import from_codes
+from coda_agent.quantized import from_codes, quantize
 from tests.compiler.cases import CASES, WEIGHT_CASES, assert_matches_meaning
 
 ALL_CASES = CASES | WEIGHT_CASES
@@ -16,7 +17,8 @@ H100 = Target.named("sm_90")
 SIZES = {"M": 86, "N": 392, "K": 1096}  # no tile divides any of them, and K outlasts a ring
 DTYPES = [torch.bfloat16, torch.float16]
 # Tokens, columns, step, stages, shares of K, warps.
-TILINGS = [(8, 64, 128, 3, 8, 4), (16, 256, 64, 2, 1, 4), (32, 128, 256, 2, 2, 8), (128, 64, 64, 4, 4, 4)]
+TILINGS = [(8, 64, 128, 3, 8, 4), (16, 256, 64, 2, 1, 4), (32, 128, 256, 2, 2, 8), (128, 64, 64, 5, 4, 4)]
+TILINGS += [(64, 128, 64, 6, 1, 8), (128, 256, 64, 4, 1, 8)]
 WEIGHTS = ["k_major", "n_major", "int4", "int4_in_small_groups", "int8", "fp8", "quantized_with_adapter"]
 
 
@@ -33,6 +35,79 @@ def check(source, arguments, tiling):
     if not plans:
         pytest.skip("no block suits the swapped kernel")
     return assert_matches_meaning(source, arguments, plans=plans)
+
+
+def candidates(source, arguments):
+    return candidate_plans(verify(parse(source), arguments), arguments, H100)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def expert_layer(tokens):
+    weights = [quantize(meta(256, *shape), "int4", 64) for shape in ((512, 7168), (7168, 256))]
+    return [meta(tokens, 7168), *weights, meta(tokens, 8, dtype=torch.int32), meta(tokens, 8)]
+
+
+def test_the_4_bit_expert_layer_compiles_to_four_launches_that_neither_spill_nor_serialize():
+    source, arguments = ALL_CASES["int4_experts"].source, expert_layer(16)
+    executable = lower(verify(parse(source), arguments), arguments, H100)
+    assert [launch.kind for launch in executable.launches] == ["route", "gemm", "gemm", "combine"]
+    for launch, resources in zip(executable.launches[1:3], executable.resources()[1:3], strict=True):
+        assert launch.plan.swapped
+        assert (resources.spill_bytes, resources.serialized_wgmma) == (0, False)
+        assert resources.registers <= 128  # or fewer than four programs would share a multiprocessor
+
+
+@pytest.mark.parametrize("tokens", [1, 300, 5000])
+def test_an_expert_layers_blocks_share_one_route_under_any_of_their_plans(tokens):
+    up, down, _ = candidates(ALL_CASES["int4_experts"].source, expert_layer(tokens))
+    assert len({plan.tile_m for plan in (*up, *down)}) == 1
+
+
+def test_few_tokens_swap_the_operands_and_split_k_only_where_tiles_are_few():
+    source = ALL_CASES["int4"].source
+    (narrow,), (wide,) = (candidates(source, [meta(3, 4096), meta(width, 4096)]) for width in (576, 50257))
+    assert narrow[0].swapped and narrow[0].split_k > 1
+    assert wide[0].swapped and wide[0].split_k == 1
+
+
+@pytest.mark.parametrize("tokens", [(5, 8), (17, 32), (513, 1024)])
+def test_a_similar_number_of_tokens_needs_no_other_kernel(tokens):
+    source, weight = ALL_CASES["int4"].source, quantize(meta(896, 4864), "int4")
+
+    def kernel(arguments):
+        plan = candidates(source, arguments)[0][0]
+        (launch,) = lower_with(verify(parse(source), arguments), arguments, H100, {0: plan}).launches
+        return launch.source, [(each.type, each.divisibility) for each in launch.work.parameters]
+
+    assert kernel([meta(tokens[0], 4864), weight]) == kernel([meta(tokens[1], 4864), weight])
+
+
+@pytest.mark.parametrize(("count", "span"), [(8, 64), (5, 16), (3, 128), (2, 256)])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_widest_blocks_that_it_takes_have_a_plan(count, span, quantized):
+    names = [f"acc{index}" for index in range(count)]
+    source = f"""
+def kernel(a, w):
+    with gemm(a, {", ".join(["w.T"] * count)}) as ({", ".join(names)}):
+        y = store(group_sum({" + ".join(names)}, {span}))
+    return y
+"""
+    arguments = [meta(4096, 512), quantize(meta(512, 512), "int4", 16) if quantized else meta(512, 512)]
+    (block,) = verify(parse(source), arguments).blocks
+    assert not swapped.obstacle(block, Memory(arguments), H100)
+    assert swapped.plans(block, Memory(arguments), H100)
+
+
+def test_a_step_with_one_register_operand_waits_for_its_product():
+    """Otherwise the next step would overwrite weights that the tensor core is still reading."""
+    source, arguments = ALL_CASES["int4"].source, [meta(128, 1024), quantize(meta(512, 1024), "int4")]
+    program = verify(parse(source), arguments)
+    one, two = (tiled((64, 128, step, 6, 1, 8), program.blocks[0]) for step in (64, 128))
+    assert "swapped.release(0)" in lower_with(program, arguments, H100, {0: one}).launches[0].source
+    assert "swapped.release(2)" in lower_with(program, arguments, H100, {0: two}).launches[0].source
 
 
 @pytest.mark.hopper

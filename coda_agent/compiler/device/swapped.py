@@ -11,7 +11,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from coda_agent.compiler.device import widening
-from coda_agent.compiler.device.hopper import log2
 from coda_agent.compiler.device.versions import barrier
 from coda_agent.compiler.device.widening import BLOCK, product_layout
 
@@ -53,25 +52,7 @@ def plain_ring(dtype: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, CO
 
 @gluon.jit
 def copy(ring, slot, pointers, inside):
-    """With no slot, only as far as the L2 cache, which is safe while the kernel before may still write."""
-    if slot is not None:
-        async_load(ring.index(slot), pointers, inside, cache_modifier=".cg")
-    else:
-        wanted = gl.full(pointers.shape, 1, gl.int32, pointers.type.layout)
-        if inside is not None:
-            wanted = gl.where(inside, wanted, 0)
-        VECTOR: gl.constexpr = 128 // ring.dtype.primitive_bitwidth
-        PTX: gl.constexpr = "{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }"
-        operands = first_of(pointers.to(gl.int64), VECTOR), first_of(wanted, VECTOR)
-        gl.inline_asm_elementwise(PTX, "=r,l,r", operands, gl.int32, False, 1)
-
-
-@gluon.jit
-def first_of(x, VECTOR: gl.constexpr):
-    """The first element of each vector."""
-    for _ in gl.static_range(log2(VECTOR)):
-        x = gl.split(gl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))[0]
-    return x
+    async_load(ring.index(slot), pointers, inside, cache_modifier=".cg")
 
 
 @gluon.jit

@@ -12,16 +12,17 @@ from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 
 # Bytes a nanosecond: from memory, from the L2 cache, into one multiprocessor, and as a program first fills its rings.
-MEMORY, CACHE, INTAKE, FILLING = 2760, 10100, 173, 924
-# Nanoseconds: for a launch, for a program's start, for a copy to land, and for a step's barriers.
-LAUNCH, START, LATENCY, BARRIERS = 874, 710, 857, 24
-# To widen a block of weights: among other warpgroups, and for one alone.
-WIDENING, WIDENING_ALONE = 77, 92
-# To multiply a block by one token, and the fewest tokens that it is ever charged for.
-PRODUCT, LEAST_CHARGED = 1.32, 54
-DRAINING = 0.145  # the share of a step's shorter half that shows, if its products do not stay in flight
-# For each result: staged, and handed over. Then for a cluster to meet, and what that costs the programs beside it.
-STAGING, HANDING_OVER, MEETING, CROWDING = 0.063, 0.136, 367, 858
+MEMORY, CACHE, INTAKE, FILLING = 2740, 9670, 278, 770
+# Nanoseconds: for a launch, for a program's start, for a copy to land from memory and from L2, for a step's barriers.
+LAUNCH, START, COLD_LATENCY, WARM_LATENCY, BARRIERS = 1040, 306, 890, 360, 77
+SETUP = 250  # of a multiprocessor's time, for each program
+WIDENING = 68  # of one block of weights
+PRODUCT, LEAST_CHARGED = 1.29, 40  # of one block by one token, and the fewest tokens that a block is charged for
+# How much of the shorter of a step's two halves shows: if its products stay in flight, and if they do not.
+OVERLAPPED, DRAINED = 0.1, 0.58
+STAGING, HANDING_OVER = 0.043, 0.123  # of one result
+MEETING, MEETING_EACH = 414, 250  # for a wave's clusters, and for each of one multiprocessor's programs
+IN_LARGE_CLUSTERS = 0.91  # the share of multiprocessors that clusters of 4 or 8 can fill
 CACHED_BYTES = 40_000_000  # of dense weights, which may then be in the L2 cache
 REGISTERS, SHARED_OVERHEAD = 65536, 1024  # of a multiprocessor; bytes for each program
 
@@ -33,12 +34,12 @@ def nanoseconds(block: Block, loops: Sequence[Loop], plan: Plan, target: Target)
     if block.experts:
         matrices = block.expert_count * (1 - (1 - 1 / block.expert_count) ** rows)
         row_tiles = rows / plan.tile_m + matrices / 2 if rows >= matrices * plan.tile_m else matrices
-    tokens, split = rows / row_tiles, plan.split_k > 1
+    tokens = rows / row_tiles
     dense_bytes = sum(2 * matrices * len(loop.rights) * block.width * loop.depth for loop in loops)
     cold = block.quantized or bool(block.experts) or dense_bytes > CACHED_BYTES
 
-    results = tokens * plan.tile_n * len(block.accumulators) * (HANDING_OVER if split else STAGING)
-    life, work, fetched, weights = START + results + MEETING * split, results + CROWDING * split, 0.0, 0.0
+    results = tokens * plan.tile_n * len(block.accumulators)
+    life, work, fetched, weights = START + results * STAGING, SETUP + results * STAGING, 0.0, 0.0
     for loop in loops:
         steps, in_flight = ceil_div(loop.depth, plan.tile_k * plan.split_k), keeps_products_in_flight(loop, plan)
         size = plan.tile_n * weight_bytes(loop, plan.tile_k) + 2 * tokens * plan.tile_k
@@ -46,27 +47,31 @@ def nanoseconds(block: Block, loops: Sequence[Loop], plan: Plan, target: Target)
         loading, widening = size / INTAKE, blocks * len(loop.packed) * WIDENING
         product = blocks * len(loop.rights) * PRODUCT * max(plan.tile_m, LEAST_CHARGED)
         busy = _longest(loading, widening, product)
-        alone = _longest(busy, blocks * len(loop.packed) * WIDENING_ALONE * 4 / plan.warps) + BARRIERS
-        alone += 0 if in_flight else DRAINING * min(loading + widening, product)
-        life += steps * _longest(alone, LATENCY * (1 if cold else 0.4) / lead) + min(lead, steps) * size / FILLING
+        alone = busy + BARRIERS + (OVERLAPPED if in_flight else DRAINED) * min(loading + widening, product)
+        landing = (COLD_LATENCY if cold else WARM_LATENCY) / lead
+        life += steps * _longest(alone, landing) + min(lead, steps) * size / FILLING
         work += steps * busy
         fetched += steps * size
         weights += steps * plan.tile_n * weight_bytes(loop, plan.tile_k) * matrices / row_tiles * cold
 
-    def wave(programs: float) -> float:
-        each = -(-programs // target.multiprocessors)
-        return _longest(life, each * work, programs * weights / MEMORY, programs * fetched / CACHE) if programs else 0
+    multiprocessors = int(target.multiprocessors * (IN_LARGE_CLUSTERS if plan.split_k > 2 else 1))
 
-    places = target.multiprocessors * _resident(block, loops, plan, target)
+    def wave(programs: float) -> float:
+        each = -(-programs // multiprocessors)
+        meeting = MEETING + each * (MEETING_EACH + results * HANDING_OVER) if plan.split_k > 1 else 0
+        return _longest(life, each * work, programs * weights / MEMORY, programs * fetched / CACHE) + meeting
+
+    places = multiprocessors * _resident(block, loops, plan, target)
     full, rest = divmod(row_tiles * ceil_div(block.width, plan.tile_n) * plan.split_k, places)
-    return LAUNCH + full * wave(places) + wave(rest)
+    return LAUNCH + full * wave(places) + (wave(rest) if rest else 0)
 
 
 def _resident(block: Block, loops: Sequence[Loop], plan: Plan, target: Target) -> int:
     """How many programs fit on one multiprocessor."""
     threads, results = 32 * plan.warps, plan.tile_m * plan.tile_n * len(block.accumulators)
     widened = max(len(loop.packed) for loop in loops) * plan.tile_n * plan.tile_k // (32 * threads)
-    registers = results // threads + (56 + 8 * min(widened, 4) if widened else 48)
+    addresses = min(plan.tile_m // plan.warps, 32)
+    registers = results // threads + addresses + 32 + 12 * min(widened, 4)
     shared = max(plan.stages * stage_bytes(loops, plan), 4 * results * (plan.split_k == 1))
     by_shared = (target.shared_bytes + SHARED_OVERHEAD) // (shared + SHARED_OVERHEAD)
     return max(1, min(by_shared, REGISTERS // (threads * 8 * ceil_div(registers, 8))))

@@ -27,7 +27,6 @@ from coda_agent.compiler.device import {}
 """
 MODULES = ("arithmetic", "hopper", "overlap", "slabs", "statistics", "swapped", "tiles")
 VECTOR = 4  # adjacent columns that a thread has in the epilogue: 16 bytes of a staged product
-KNOBS = {"early": False}
 
 
 def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emitted, dict[Reduction, Partials]]:
@@ -82,10 +81,10 @@ class _Writer:
         code.add(f"batch, row_tile, column_tile = {place}")
         code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
         rows = f"row + swapped.operand_rows({plan.tile_m}, {plan.tile_k})"
+        code.add("overlap.wait_for_previous()")
         if not route:
             code.add(f"size, rows = gl.minimum(M - row, {plan.tile_m}), {rows}")
             return
-        code.add("overlap.wait_for_previous()")
         code.add(f"size = gl.load({parameters.pointer('sizes', route.sizes)} + row_tile)")
         code.add(f"expert = gl.load({parameters.pointer('experts', route.experts)} + row_tile)")
         code.add(f"rows = gl.load({parameters.pointer('rows_of_route', route.rows)} + {rows})")
@@ -94,6 +93,14 @@ class _Writer:
                 code.add("return")
 
     def multiply(self, number: int, loop: Loop) -> None:
+        plan, code = self.plan, self.code
+        steps = self.parameters.size(f"steps{number}", ceil_div(loop.depth, plan.tile_k))
+        code.add(f"first, last = {steps} * share // {plan.split_k}, {steps} * (share + 1) // {plan.split_k}")
+        # If a path with no steps reached the last wait, ptxas would serialize every product.
+        with code.under("if (first < last) & (size > 0)" if self.route and self.every_slab else "if first < last"):
+            self.each_step(loop)
+
+    def each_step(self, loop: Loop) -> None:
         plan, code = self.plan, self.code
         operands = Operands(self.block, plan, loop, self.parameters)
         # Where a step's products stay in flight, it is the slot before theirs that is free to fill.
@@ -107,18 +114,6 @@ class _Writer:
             code.add("async_copy.commit_group()")
 
         code.extend(operands.setup)
-        steps = self.parameters.size(f"steps{number}", ceil_div(loop.depth, plan.tile_k))
-        code.add(f"first, last = {steps} * share // {plan.split_k}, {steps} * (share + 1) // {plan.split_k}")
-        if self.route and self.every_slab:
-            code.add("last = gl.where(size == 0, first, last)")
-        if not self.route and not number:
-            if plan.prefetch:
-                with code.under(f"for step in range(first, gl.minimum(first + {plan.stages}, last))"):
-                    for line in operands.fetches(None, "step"):
-                        code.add(line)
-            code.add("overlap.wait_for_previous()")
-            if KNOBS["early"]:
-                code.add("overlap.admit_next()")
         with code.under(f"for slot in range({lead})"):
             fetch("slot", "first + slot")
         for index in loop.rights:

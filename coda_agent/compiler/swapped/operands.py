@@ -30,10 +30,8 @@ class Operands:
                 self._dense(index, right)
         self._left(loop.left)
 
-    def fetches(self, slot: str | None, step: str) -> list[str]:
-        """With no slot, the weights alone, as far as the L2 cache."""
-        wanted = [fetch for fetch in self._fetches if slot or fetch[1] != self.tokens]
-        return [f"swapped.{name}({ring}, {slot}, {step}, {self.depth}, {rest})" for name, ring, rest in wanted]
+    def fetches(self, slot: str, step: str) -> list[str]:
+        return [f"swapped.{name}({ring}, {slot}, {step}, {self.depth}, {rest})" for name, ring, rest in self._fetches]
 
     def _define(self, stem: str, expression: str) -> str:
         name = self.parameters.fresh(stem)

@@ -16,7 +16,7 @@ from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import padded, place
 
-SHORTLIST = 3
+SHORTLIST = 4
 MODEL_ERROR = 0.3  # a plan that seems this much slower than the best is not worth compiling
 LEAST_TOKENS, FEW_TOKENS, MOST_TOKENS = 8, 32, 128  # of a tile
 SPLITS = (1, 2, 4, 8)  # a cluster has at most 8 programs
@@ -34,7 +34,7 @@ TILINGS = {
         (128, 64, 6, 4),
         (256, 64, 6, 8),
     ],
-    (True, True): [(64, 128, 4, 4), (64, 256, 6, 4), (128, 128, 4, 4), (128, 64, 4, 4), (256, 64, 4, 4)],
+    (True, True): [(64, 128, 4, 4), (64, 256, 6, 4), (128, 128, 4, 4), (256, 64, 4, 4)],
     (True, False): [(64, 128, 4, 4), (128, 64, 4, 4), (128, 128, 6, 8), (256, 64, 6, 8)],
 }
 
@@ -56,7 +56,7 @@ def feasible_plans(block: Block, loops: Sequence[Loop], target: Target) -> Itera
             room = (target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(loops, plan)
             steps = ceil_div(max(loop.depth for loop in loops), step)
             if room > 1 and split <= steps and tokens * tile_n * count <= ACCUMULATOR_REGISTERS * 32 * warps:
-                yield replace(plan, stages=min(stages, room), prefetch=block.quantized and not block.experts)
+                yield replace(plan, stages=min(stages, room, max(steps, 2)))
 
 
 def _heights(block: Block) -> list[int]:
@@ -64,8 +64,10 @@ def _heights(block: Block) -> list[int]:
     columns = padded(len(block.accumulators)) * max(place(block).least_chunk, BLOCK)
     most = min(MOST_TOKENS, ACCUMULATOR_REGISTERS * 128 // columns)
     if block.experts:
-        # An expert seldom has twice the mean, but past 64 tokens an empty place costs more than a second tile does.
+        # Room for a popular expert's rows saves widening its weights twice, and is nearly free up to 16 tokens.
+        # Past 64, an empty place costs more than a second tile does.
         mean = padded(ceil_div(size_class(block), block.expert_count))
-        return [min(max(min(2 * mean, max(mean // 2, 64)), LEAST_TOKENS), most)]
+        wanted = max(LEAST_TOKENS, min(4 * mean, 16), min(2 * mean, 64), mean // 2)
+        return [min(wanted, most)]
     tallest = min(max(size_class(block), LEAST_TOKENS), most)
     return [tallest, *(height for height in (64, 32, 16) if height < tallest and size_class(block) <= 8 * height)]
