@@ -103,9 +103,13 @@ def measure(path: Path, parts: list[Part]) -> int:
     compilers, workers = processes(compiler_count), [processes() for _ in parts]
 
     def run(worker: ProcessPoolExecutor, steps: Steps) -> None:
+        def take(step: Call) -> Any:
+            found = worker.submit(call, *step).result()
+            worker.submit(call, "common.release").result()
+            return found
+
         for name, step in steps.items():
-            results.record(name, worker.submit(call, *step).result)
-        worker.submit(call, "common.release").result()
+            results.record(name, partial(take, step))
 
     def prepare(part: Part, worker: ProcessPoolExecutor) -> None:
         programs = worker.submit(call, *part.programs).result()

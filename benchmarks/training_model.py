@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,8 @@ from transformers.models.llama import modeling_llama
 from coda_agent import nn
 from coda_agent.compiler import Kernel
 from coda_agent.nn import launching
+
+warnings.filterwarnings("error", ".*unfused")  # or PyTorch's own layers would be timed as ours
 
 # The sizes of Llama 3.2 1B.
 LARGE = sized(Sizes(batch=8, time=2048, width=2048, ffn=8192, head=64, kv_heads=8, layers=16, vocabulary=128256))
@@ -172,7 +175,7 @@ def measure_loss() -> dict[str, object]:
         runs = loss_runs(tokens)
         runs["ours"]()
         peaks[tokens] = {name: peak_gib(run, above_start=True) for name, run in runs.items()}
-    times = race(runs, rounds=4, burst=0.15, graphed=False)
+    times = race(runs, rounds=3, burst=0.2, graphed=False)
     release()
     x, weight, labels = loss_inputs(LOSS_TOKENS[1])
 
