@@ -18,6 +18,7 @@ from coda_agent.primitives.lanes import padded, place
 STEP = 64  # of K
 SWIZZLE_BYTES = 128
 NARROWEST_BOX_BYTES = 32  # the narrowest swizzle
+SCRATCH_BYTES = 2048
 MAX_INPUT_BYTES = 32 * 1024  # of one chunk
 MAX_ACCUMULATOR_COLUMNS = 256  # of 64 rows: 128 registers for each thread
 
@@ -101,6 +102,7 @@ class Geometry:
         # Inputs that ride the ring borrow the first run's slots, so they need no memory of their own.
         self.ring_slot_bytes = len(self.runs[0]) * plan.tile_n * STEP * 2
         self.tma_inputs = self._tma_inputs() if plan.ring_inputs or plan.input_slots else {}
+        self.buffers_inputs = bool(plan.input_slots and self.tma_inputs)
         self.input_bytes = sum(item.bytes for item in self.tma_inputs.values())
         self.chunk_input_pitch = padded(max(self.input_bytes * plan.sharers, 1))
         self.chunks_per_slot = math.gcd(self.chunks, self.ring_slot_bytes // self.chunk_input_pitch)
@@ -117,6 +119,8 @@ class Geometry:
         """The shared memory that the ring cannot have."""
         plan = self.plan
         each = plan.staging * plan.rows * self.staging_row_bytes + plan.input_slots * self.input_bytes
+        # A result that TMA cannot store changes its layout in Triton's scratch, so that its stores coalesce.
+        each += SCRATCH_BYTES * (len(self.store_boxes) < len(self.block.stores))
         return plan.consumer_count * each
 
     def ring_box(self, item: TmaInput, sharer: str) -> str:
