@@ -150,3 +150,10 @@ def test_a_split_k_repeats_bit_for_bit_even_with_more_shares_than_steps(depth):
     executable = check(case.source, arguments, TILINGS[0])
     first, *others = (executable.run(arguments)[0] for _ in range(50))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("group", "tiling"), [(16, 2), (192, 0), (384, 2), (512, 1)])
+def test_groups_need_not_line_up_with_steps(group, tiling):
+    tokens, weight = ALL_CASES["k_major"].arguments(SIZES, device="cuda")
+    check(ALL_CASES["int4"].source, [tokens, quantize(weight.T, "int4", group)], TILINGS[tiling])

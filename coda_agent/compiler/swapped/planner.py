@@ -20,6 +20,7 @@ SHORTLIST = 4
 MODEL_ERROR = 0.3  # a plan that seems this much slower than the best is not worth compiling
 LEAST_TOKENS, FEW_TOKENS, MOST_TOKENS = 8, 32, 128  # of a tile
 SPLITS = (1, 2, 4, 8)  # a cluster has at most 8 programs
+MAX_SCRATCH_BYTES = 2**25  # the shares of a split K should stay in the L2 cache
 ACCUMULATOR_REGISTERS = 128
 RESERVED_SHARED_BYTES = 2048
 # The columns of all a tile's accumulators, the step of K, the stages and the warps: by whether the weights are
@@ -50,6 +51,9 @@ def plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
 def feasible_plans(block: Block, loops: Sequence[Loop], target: Target) -> Iterator[Plan]:
     count, least = len(block.accumulators), max(place(block).least_chunk, BLOCK)
     for tokens, split in itertools.product(_heights(block), SPLITS):
+        places = block.batch * size_class(block) + min(block.expert_count, size_class(block)) * tokens
+        if split > 1 and 4 * split * places * block.width * count > MAX_SCRATCH_BYTES:
+            continue
         for columns, step, stages, warps in TILINGS[block.quantized, tokens <= FEW_TOKENS]:
             tile_n = max(columns // padded(count), least, 16 * warps)
             plan = Plan("hopper", tokens, tile_n, step, tile_n, stages, warps=warps, split_k=split, swapped=True)
