@@ -132,7 +132,7 @@ def test_check_exits_with_3_when_the_fault_is_ours(command, monkeypatch):
 def test_explain_prints_the_plan_and_source_that_is_python(command):
     code, printed = command("explain", program(), "--target", "sm_90")
     assert code == 0 and "gemm on hopper" in printed and "@gluon.jit" in printed
-    assert "L0: accumulator" in printed and "no conversions" in printed
+    assert "L0: accumulator" in printed and "forces no conversion" in printed
     compile(printed, "explained", "exec")
     assert command("explain", program("y = acc"))[0] == 1
 
