@@ -308,9 +308,9 @@ n = w.shape[1] // 2
 with gemm(a, w[:, :n].mT, w[:, n:].mT, experts=ids) as (gate, up):
     hidden = store(silu(gate) * up)
 with gemm(hidden, down.mT, experts=ids) as acc:
-    y = store(acc)
+    y = store(acc, dtype=fp32)  # in 16 bits, one that rounds the other way would reach `out` whole
 with combine(y, weights) as mixed:
-    out = store(mixed)
+    out = store(mixed, dtype=a.dtype)
 return out
 """
 ROUTING = "ids: int64[M // 2, 2] below 5; weights: fp32[M // 2, 2]"
