@@ -26,6 +26,7 @@ BY_POINTER: list[Tiling] = [(128, 128, 64, 4, 8), (128, 256, 64, 4, 8), (64, 128
 SMALL: list[Tiling] = [(64, 64, 64, 5, 4), (64, 32, 128, 5, 4), (32, 32, 128, 5, 4)]
 NARROWEST: Tiling = (16, 16, 256, 4, 4)
 SLICED: list[Tiling] = [(32, 16, 512, 3, 8), (32, 16, 1024, 2, 16), (32, 8, 512, 3, 8)]  # warps share K
+ONE_ROW: Tiling = (1, 8, 1024, 3, 8)
 IN_FP32: list[Tiling] = [(64, 64, 32, 4, 4), (128, 128, 32, 4, 8)]
 
 
@@ -53,7 +54,8 @@ def _products(block: Block, memory: Memory, target: Target) -> list[Plan]:
         plans.insert(1, replace(plans[0], chunk=min(plans[0].chunk, lean)))
     else:
         deep = not block.quantized and max(term.left.shape[2] for term in block.terms) >= SLICED[0][2]
-        narrow = SLICED if deep and max(place(block).least_chunk, LEAST_DOT) * _count(block) <= 32 else [NARROWEST]
+        sliced = [*SLICED[:-1], ONE_ROW] if block.height == 1 else SLICED
+        narrow = sliced if deep and max(place(block).least_chunk, LEAST_DOT) * _count(block) <= 32 else [NARROWEST]
         # Few rows wait on memory, and many narrow tiles keep the most loads in flight.
         wide = BY_POINTER if _height(block) >= 64 else []
         plans = [_fitted(block, tiling, target) for tiling in wide + SMALL + narrow]
