@@ -29,6 +29,7 @@ def before_attention(
     Go on with the stream that is returned. Its gradient is then added in an epilogue, not in a pass of its own.
     """
     _check_attention_inputs(stream, weights, cos, sin)
+    cos, sin = _for_each_token(cos, stream), _for_each_token(sin, stream)
     return _by_head(_Before.apply(stream, cos, sin, float(eps), *_autocast(weights)), cos)
 
 
@@ -51,6 +52,7 @@ def block(
 ) -> AttentionInputs:
     """All that lies between two attention calls: `after_attention`, then the next layer's `before_attention`."""
     _check_attention_inputs(stream, before, cos, sin)
+    cos, sin = _for_each_token(cos, stream), _for_each_token(sin, stream)
     weights = (*_autocast(after), *_autocast(before))
     return _by_head(_Block.apply(_operand(attended), stream, cos, sin, float(eps), *weights), cos)
 
@@ -73,6 +75,13 @@ def _autocast(weights: Sequence[Tensor | None]) -> list[Tensor | None]:
     if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
         return list(weights)
     return [w.to(product_dtype(w)) if w is not None and w.ndim == 2 else w for w in weights]
+
+
+def _for_each_token(table: Tensor, stream: Tensor) -> Tensor:
+    """A table that the batch shares is repeated. Kernels fetch it faster that way than by looking its rows up."""
+    batch, time, _ = stream.shape
+    shared = batch > 1 and table.shape[:-1] in ((time,), (1, time))
+    return table.expand(batch, time, -1).contiguous() if shared else table
 
 
 def _operand(x: Tensor) -> Tensor:
