@@ -21,6 +21,9 @@ TILINGS = [(8, 64, 128, 3, 8, 4), (16, 256, 64, 2, 1, 4), (32, 128, 256, 2, 2, 8
 TILINGS += [(64, 128, 64, 6, 1, 8), (128, 256, 64, 4, 1, 8)]
 WEIGHTS = ["k_major", "n_major", "int4", "int4_in_small_groups", "int8", "fp8", "quantized_with_adapter"]
 
+UNSUITED = ["m_major", "both_transposed", "no_product", "combined"]
+EPILOGUES = [name for name, case in CASES.items() if case.on_hopper and name not in (*WEIGHTS, *UNSUITED)]
+
 
 def tiled(tiling, block):
     tokens, columns, step, stages, shares, warps = tiling
@@ -32,8 +35,7 @@ def check(source, arguments, tiling):
     """Every block that the kernel can take runs on it."""
     blocks = enumerate(verify(parse(source), arguments).blocks)
     plans = {at: tiled(tiling, block) for at, block in blocks if not swapped.obstacle(block, Memory(arguments), H100)}
-    if not plans:
-        pytest.skip("no block suits the swapped kernel")
+    assert plans
     return assert_matches_meaning(source, arguments, plans=plans)
 
 
@@ -119,7 +121,7 @@ def test_every_tiling_computes_the_meaning(name, tiling):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.on_hopper and name not in WEIGHTS])
+@pytest.mark.parametrize("name", EPILOGUES)
 def test_every_epilogue_computes_the_meaning(name):
     case, turn = ALL_CASES[name], list(CASES).index(name)
     check(case.source, case.arguments(SIZES, DTYPES[turn // 2 % 2], "cuda"), TILINGS[turn % 2])

@@ -7,7 +7,7 @@ from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.planner import size_class
 from coda_agent.compiler.products import Loop
 from coda_agent.compiler.source import ceil_div
-from coda_agent.compiler.swapped.geometry import keeps_products_in_flight, stage_bytes, weight_bytes
+from coda_agent.compiler.swapped.geometry import keeps_products_in_flight, register_limit, stage_bytes, weight_bytes
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 
@@ -71,7 +71,8 @@ def _resident(block: Block, loops: Sequence[Loop], plan: Plan, target: Target) -
     threads, results = 32 * plan.warps, plan.tile_m * plan.tile_n * len(block.accumulators)
     widened = max(len(loop.packed) for loop in loops) * plan.tile_n * plan.tile_k // (32 * threads)
     addresses = min(plan.tile_m // plan.warps, 32)
-    registers = results // threads + addresses + 32 + 12 * min(widened, 4)
+    needed = results // threads + addresses + 32 + (12 * min(widened, 4) + 16 * (plan.warps > 4) if widened else 0)
+    registers = min(needed, register_limit(block, plan) or needed)
     shared = max(plan.stages * stage_bytes(loops, plan), 4 * results * (plan.split_k == 1))
     by_shared = (target.shared_bytes + SHARED_OVERHEAD) // (shared + SHARED_OVERHEAD)
     return max(1, min(by_shared, REGISTERS // (threads * 8 * ceil_div(registers, 8))))

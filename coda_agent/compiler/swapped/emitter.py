@@ -12,7 +12,7 @@ from coda_agent.compiler.partials import Partials
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.products import Loop, loops_of
 from coda_agent.compiler.source import Code, Emitted, Parameters, ceil_div
-from coda_agent.compiler.swapped.geometry import keeps_products_in_flight, operand_count
+from coda_agent.compiler.swapped.geometry import keeps_products_in_flight, operand_count, register_limit
 from coda_agent.compiler.swapped.operands import Operands
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block, Reduction
@@ -34,8 +34,10 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
     code, epilogue, parameters = writer.kernel(), writer.epilogue, writer.parameters
     imports = IMPORTS.format(", ".join(code.mentions(MODULES)))
     source = imports + "\n\n" + code.as_function("@gluon.jit", "kernel", parameters.names)
-    options = (("num_warps", plan.warps), ("launch_pdl", True))
-    emitted = Emitted(source, tuple(parameters.by_key.values()), writer.grid, options, epilogue.inferred)
+    options = [("num_warps", plan.warps), ("launch_pdl", True)]
+    if limit := register_limit(block, plan):
+        options.append(("maxnreg", limit))
+    emitted = Emitted(source, tuple(parameters.by_key.values()), writer.grid, tuple(options), epilogue.inferred)
     return emitted, epilogue.partials
 
 

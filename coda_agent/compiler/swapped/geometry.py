@@ -69,6 +69,13 @@ def stage_bytes(loops: Sequence[Loop], plan: Plan) -> int:
     return 2 * plan.tile_m * plan.tile_k + plan.tile_n * max(weight_bytes(loop, plan.tile_k) for loop in loops)
 
 
+def register_limit(block: Block, plan: Plan) -> int | None:
+    """An expert's short product is bound by latency, and fits in 128 registers, which lets in one more program."""
+    short = len(block.terms) == 1 and block.terms[0].left.shape[2] <= 8 * plan.tile_k
+    fits = (plan.tile_m, plan.tile_k) == (64, BLOCK) and plan.tile_n == 32 * plan.warps
+    return 128 if block.experts and short and fits else None
+
+
 def operand_count(loop: Loop, plan: Plan) -> int:
     """How many left operands of wgmma one step has. Quantized weights are widened 64 of K at a time."""
     widened = len(loop.packed) * (plan.tile_k // BLOCK - 1)
