@@ -28,7 +28,8 @@ class TmaEpilogue(HopperEpilogue):
         return f"{descriptor}, batch, {row}, {column}"
 
     def boxes(self) -> dict[Node | Store, int]:
-        return {**{node: item.lanes for node, item in self.geometry.tma_inputs.items()}, **self.geometry.store_boxes}
+        inputs = [(node, item.lanes) for node, item in self.geometry.tma_inputs.items()]
+        return dict([*inputs, *self.geometry.store_boxes.items()])
 
     def fetch(self, node: Node, frame: Frame, load: Callable[[str], str]) -> str:
         item = self.geometry.tma_inputs.get(node)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from coda_agent.compiler.hopper.geometry import Geometry, column_shares
+from coda_agent.compiler.hopper.geometry import STEP, Geometry, column_shares
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.products import loops_of
@@ -38,7 +38,9 @@ MAPS: dict[str, tuple[float, float]] = {
 STATISTICS: dict[str, tuple[float, float]] = {"logsumexp": (4, 1), "var": (4, 0)}
 MMA_ROWS = 64
 MULTIPROCESSORS = 132
-MULTICAST_SHARE = 0.85  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
+MULTICAST_SHARE = 0.9  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
+STEPS_IN_LOCKSTEP = 128  # Over a longer K, thread blocks drift apart and lose as much as multicast saves.
+HALF_LINES = 1.3  # Boxes whose rows are half a cache line.
 ACROSS_WARPS = 2  # More ALU instructions for each element of a column's reduction: its rows lie in other threads.
 
 
@@ -105,7 +107,7 @@ def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
         steps=steps,
         step_flops=plan.tile_m * columns * depth_bytes,  # in bf16's worth: fp32 operands take twice as long
         step_bytes=(plan.tile_m + columns) * depth_bytes,
-        step_demand=round((plan.tile_m + columns * (MULTICAST_SHARE if plan.multicast else 1)) * depth_bytes * crowd),
+        step_demand=round((plan.tile_m + columns * _right_weight(geometry, steps)) * depth_bytes * crowd),
         step_reads=plan.tile_m // MMA_ROWS * (columns + MMA_ROWS * mmas) * depth_bytes,
         staging_bytes=geometry.epilogue_bytes if geometry else 0,
         chunks=chunks,
@@ -119,6 +121,15 @@ def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
         accumulator_registers=plan.tile_m * plan.tile_n * len(block.accumulators) * 4 // groups,
         working_registers=round(working / groups),
     )
+
+
+def _right_weight(geometry: Geometry | None, steps: int) -> float:
+    """What a byte of the right operands asks of the L2 cache, beside one of the left."""
+    if not geometry:
+        return 1.0
+    n_major = any(not right.suits_tma for loop in geometry.loops for right in loop.rights.values())
+    shared = geometry.plan.multicast and steps <= STEPS_IN_LOCKSTEP
+    return (HALF_LINES if n_major and geometry.piece_width < STEP else 1.0) * (MULTICAST_SHARE if shared else 1.0)
 
 
 def _kept_elements(block: Block, elements: Callable[[Node], float]) -> float:

@@ -16,13 +16,13 @@ DRAIN_CYCLES = 100  # From a tile's last MMA to its accumulators, and from the n
 SPILL_TRAFFIC = 0.26  # A spilled byte beside a byte of an input: spills are coalesced, and hit in a cache.
 CACHED_CODE_BYTES = 99 * 1024  # Unrolled epilogues beyond this slow every group, as if the instruction cache missed.
 CODE_MISS_CYCLES = 0.22  # For each byte beyond it, in each tile.
-SHARING_DRAG = 0.04  # The share that a product loses when two consumers must both free each slot.
 
+# Set from sweeps of plans on an H100, over the benchmark's kernels at about twenty shapes.
+SHARING_DRAG = 0.04  # The share that a product loses when two consumers must both free each slot.
 LEAST_STEP_CYCLES = 250  # However small the tile, a step of K waits for its barriers and its four dependent MMAs.
 CACHE_RATE = 54  # Bytes a cycle from the L2 cache to each multiprocessor, when all ask. On an H100; an H200 gives more.
-PAIRED_LATENCY = (
-    2300  # Under multicast, from a slot's release by both blocks to its next bytes. The ring must cover it.
-)
+# From a slot's release to its next bytes while the chip is busy, alone and under multicast. The ring must cover it.
+REFILL_CYCLES, PAIRED_REFILL_CYCLES = 1700, 2200
 HANDOVER_CYCLES = 5000  # From the shares of a split product to their sum.
 
 INSTRUCTION_BYTES, GROUP_THREADS = 16, 128
@@ -88,7 +88,7 @@ class _Tile:
 
     def __init__(self, costs: TileCosts, plan: Plan, mainloop: Mainloop, machine: Machine) -> None:
         self.costs, self.rate = costs, {name: unit.rate for name, unit in machine.units.items()}
-        covered = PAIRED_LATENCY / max(mainloop.slots - 1, 1) * plan.multicast
+        covered = (PAIRED_REFILL_CYCLES if plan.multicast else REFILL_CYCLES) / max(mainloop.slots - 1, 1)
         step = max(mainloop.step, LEAST_STEP_CYCLES, costs.step_demand / CACHE_RATE, covered)
         self.product = round(costs.steps * step)
         self.first_step = machine.units["load"].latency + round(costs.step_bytes / self.rate["load"])
