@@ -304,7 +304,9 @@ class Epilogue:
             self.fold_chunk(reduction, step(reduction.statistic, "fields", value.name, mask))
             for mask in (self.mask(frame, not by_row, by_row), None)
         )
-        if by_row and self.ragged and frame.lanes.period == 1 and self.plan.chunk < self.plan.tile_n:
+        # A branch makes every value wait in fp32, which spills where much else goes on.
+        dominant = reduction.statistic.name == "logsumexp" or not self.block.stores
+        if by_row and dominant and self.ragged and frame.lanes.period == 1 and self.plan.chunk < self.plan.tile_n:
             # Only chunks at the edge pay for the mask, which is two instructions an element.
             fields = self.parameters.fresh("fields")
             with self.body.under(f"if (strip + 1) * {self.count(frame)} <= {self.width(frame)}"):

@@ -18,11 +18,12 @@ class Consumer(Role):
         code.add(f"FIRST_SHARE: gl.constexpr = {f'CONSUMER * {geometry.passes}' if plan.team > 1 else 0}")
         code.extend(epilogue.layouts)
         code.add(f"turn = CONSUMER * ({turns})" if self.pingpong else "turn = 0")
-        code.add("sent, taken, phase = 0, 0, 0")
+        code.add("sent, finished = 0, 0")
         with self.each_tile(code, alternate=self.pingpong):
             code.add(f"top = row_tile * {plan.tile_m} + FIRST_SHARE * {plan.rows}")
             code.add(f"first_strip, row_end = column_tile * {geometry.chunks}, (batch + 1) * M")
             if geometry.buffers_inputs:
+                code.add(f"taken = finished * {geometry.passes * geometry.chunks}")
                 ahead = min(plan.input_slots, geometry.passes * geometry.chunks)
                 with (
                     code.under("if rank == 0") if self.split else nullcontext(),
@@ -38,6 +39,7 @@ class Consumer(Role):
                 self.add_up_shares(code)
             else:
                 self.each_pass(code)
+                code.add("finished += 1")
         code.add("tma.store_wait(0)")
         return code
 
@@ -80,8 +82,7 @@ class Consumer(Role):
             code.add("turn += 1")
 
         if self.pingpong:
-            code.add("mbarrier.wait(order.index(CONSUMER), phase)")
-            code.add("phase ^= 1")
+            code.add("mbarrier.wait(order.index(CONSUMER), finished & 1)")
         for loop, steps in zip(geometry.loops, self.steps, strict=True):
             first, last = self.step_range(steps)
             if any(f"product{at}" not in started for at, _ in self.runs_in(loop)):
@@ -138,7 +139,6 @@ class Consumer(Role):
                 code.add(f"mine = parts[{each}:]")
         if geometry.buffers_inputs:
             code.add("hopper.finish_reading()")
-            code.add(f"taken += {geometry.passes * geometry.chunks}")
 
     def read_ring(self, code: Code) -> None:
         with code.under(f"if chunk % {self.geometry.chunks_per_slot} == 0"):
