@@ -29,11 +29,12 @@ _MAPS = {"silu", "sigmoid", "gelu", "gelu_tanh", "tanh", "erf", "exp", "rsqrt"}
 _OTHER_OPERATOR = {ast.Add: "-", ast.Sub: "+", ast.Mult: "+", ast.Div: "*"}
 
 _EDGE = r"(\w+) < (M|N|K\d+|row_end|length)\b"
+_PRODUCT = r"arithmetic\.dot\(.*\)"
 _KERNEL_EDITS = {
     "a lost edge mask": (_EDGE, r"\1 >= 0"),
     "a mask one short": (_EDGE, r"\1 < \2 - 1"),
-    "a skipped K step": (r"range\(0, (K\d+), (\d+)\)", r"range(0, \1, 2 * \2)"),
-    "a bf16 accumulator": (r"arithmetic\.dot\(.*\)", r"arithmetic.widen(arithmetic.narrow(\g<0>, tl.bfloat16))"),
+    "a skipped K step": (r"range\(0, (K\d+(?: - \d+)?), (\d+)\)", r"range(0, \1, 2 * \2)"),
+    "a bf16 accumulator": (_PRODUCT, r"arithmetic.widen(arithmetic.narrow(\g<0>, tl.bfloat16))"),
 }
 
 
@@ -56,8 +57,10 @@ class KernelMutant:
     def apply(self, executable: Executable) -> Executable:
         pattern, replacement = _KERNEL_EDITS[self.kind]
         source = executable.launches[self.launch].source if self.launch < len(executable.launches) else ""
-        for match in list(re.finditer(pattern, source))[self.place : self.place + 1]:
+        for match in _places(pattern, source)[self.place : self.place + 1]:
             edited = source[: match.start()] + match.expand(replacement) + source[match.end() :]
+            if pattern == _PRODUCT:
+                edited = source.replace(match[0], match.expand(replacement))
             return executable.with_source(self.launch, edited)
         return executable
 
@@ -80,11 +83,17 @@ def kernel_mutants(executable: Executable) -> list[KernelMutant]:
     mutants = []
     for index, launch in enumerate(executable.launches):
         for kind, (pattern, _) in _KERNEL_EDITS.items():
-            for place, match in enumerate(re.finditer(pattern, launch.source)):
+            for place, match in enumerate(_places(pattern, launch.source)):
                 statement = launch.source[: match.start()].rpartition("\n")[2]
                 use = next((word for word in ("store", "load", "fold") if word in statement), "statement")
                 mutants.append(KernelMutant(kind, f"`{match[0][:24]}` in a {use} of launch {index + 1}", index, place))
     return mutants
+
+
+def _places(pattern: str, source: str) -> list[re.Match[str]]:
+    """A product stands in its loop and again in a ragged last step, and those are one place."""
+    matches = list(re.finditer(pattern, source))
+    return list({match[0]: match for match in matches}.values()) if pattern == _PRODUCT else matches
 
 
 def _mistakes(node: ast.expr) -> Iterator[tuple[str, str]]:

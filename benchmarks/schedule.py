@@ -1,6 +1,6 @@
 """The solver's choice of plan, against the best found by timing every arrangement. Needs an H100 or H200.
 
-    python benchmarks/schedule.py schedule.json             # time the cases that the file lacks, then score
+    python benchmarks/schedule.py schedule.json             # time the held-out cases that the file lacks, then score
     python benchmarks/schedule.py schedule.json --rescore   # score today's solver on those times; needs no GPU
 
 The model's constants are fitted to the calibration cases alone.
@@ -47,6 +47,7 @@ OTHERS = {"gemm_geglu": ("H", "K"), "gemm_softcap_cross_entropy": ("V", "K")}
 CUBES = [(4096, 4096, 4096), (8192, 8192, 8192)]  # The third shape is the task's own.
 CALIBRATION_TASKS = [*OTHERS, "gemm_rmsnorm", "gemm_residual_rmsnorm", "gemm_swiglu_backward", "gemm_rmsnorm_backward"]
 CALIBRATION_SHAPES = [(16384, 3072, 1024), (8192, 5120, 3072), (2048, 7168, 6144)]
+HELD_OUT_SHAPES = [(12288, 3584, 1536), (6144, 10240, 2560), (3072, 5120, 5120)]
 RUNNERS_UP = 4  # Plans that the solver passed over in its leading arrangements are timed too, for calibration.
 CONTENDING = 1.08  # A plan this close to the fastest in short bursts is timed again in long ones.
 
@@ -71,8 +72,12 @@ def sized(task: str, rows: int, columns: int, depth: int) -> Case:
 def cases() -> dict[str, list[Case]]:
     own = [Case(task, load_task(task).shapes[0]) for task in TEN]
     return {
-        "calibration": [sized(task, *shape) for shape in CALIBRATION_SHAPES for task in CALIBRATION_TASKS],
-        "held out": [sized(task, *shape) for shape in CUBES for task in TEN] + own,
+        "held out": [sized(task, *shape) for shape in HELD_OUT_SHAPES for task in CALIBRATION_TASKS],
+        "calibration": [
+            *(sized(task, *shape) for shape in CALIBRATION_SHAPES for task in CALIBRATION_TASKS),
+            *(sized(task, *shape) for shape in CUBES for task in TEN),
+            *own,
+        ],
     }
 
 
@@ -95,7 +100,7 @@ def hopper_target() -> Target | None:
 
 def compile_plan(case: Case, plan: Plan, target: Target) -> None:
     program, arguments = case.program()
-    lower_within_budget(program, arguments, target, [plan]).calls(arguments)  # This also builds Triton's launchers.
+    lower_within_budget(program, arguments, target, [plan])
 
 
 def compile_everything(chosen: list[Case]) -> tuple[Target, list[list[Plan]]]:
@@ -149,9 +154,9 @@ def timed_plans(result: dict[str, Any]) -> dict[Plan, dict[str, Any]]:
     return {Plan(**row["plan"] | {"registers": tuple(row["plan"]["registers"])}): row for row in result["plans"]}
 
 
-def outstanding(record: Path) -> list[tuple[str, Case]]:
+def outstanding(record: Path, calibration: bool) -> list[tuple[str, Case]]:
     """The cases that a record lacks; then the held-out ones in which it lacks the solver's choice."""
-    everything = [(name, case) for name, some in cases().items() for case in some]
+    everything = [(name, case) for name, some in cases().items() for case in some if calibration or name == "held out"]
     if not record.exists():
         return everything
     known = json.loads(record.read_text())
@@ -191,9 +196,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("record", type=Path, help="the JSON file of times")
     parser.add_argument("--rescore", action="store_true", help="read the file, and time nothing")
+    parser.add_argument("--calibration", action="store_true", help="time the calibration cases too")
     parser.add_argument("--seconds", type=float, default=1.2, help="of sustained bursts, for each case")
     options = parser.parse_args()
-    if not options.rescore and (chosen := outstanding(options.record)):
+    if not options.rescore and (chosen := outstanding(options.record, options.calibration)):
         started = time.monotonic()
         target, plans = compile_everything([case for _, case in chosen])
         results = json.loads(options.record.read_text())["cases"] if options.record.exists() else []

@@ -11,12 +11,12 @@ from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Consumers, Plan
 from coda_agent.compiler.products import loops_of
 from coda_agent.compiler.schedule.blocks import BlockSchedule, schedule_block
-from coda_agent.compiler.schedule.costs import tile_costs
+from coda_agent.compiler.schedule.costs import STEPS_IN_LOCKSTEP, tile_costs
 from coda_agent.compiler.schedule.tile_loop import UNROLLED_CODE_BYTES, code_bytes
 from coda_agent.compiler.source import ceil_div
 from coda_agent.compiler.target import Target
 from coda_agent.primitives import ir
-from coda_agent.primitives.ir import Block
+from coda_agent.primitives.ir import Block, Hints
 from coda_agent.primitives.lanes import is_power_of_two, padded, place
 
 SHORTLIST = 3
@@ -36,6 +36,7 @@ ARRANGEMENTS: list[tuple[Consumers, int, int]] = [
     ("pingpong", 128, 128),
     ("cooperative", 128, 192),
     ("cooperative", 128, 128),
+    ("pingpong", 64, 256),
     ("pingpong", 64, 128),
     ("cooperative", 128, 96),
     ("cooperative", 128, 64),
@@ -56,6 +57,7 @@ def size_class(block: Block) -> int:
 def hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
     """The solver's choice, then the best ways to run the next few arrangements."""
     feasible = _hinted(block, list(feasible_hopper_plans(block, memory, target)))
+    feasible = [plan for plan in feasible if not _drifts(block, plan, memory, target)] or feasible
     ranked = rank(block, feasible, memory, target, SHORTLIST)
 
     def against_shortlist(schedule: BlockSchedule, height: int = 0) -> float:
@@ -72,6 +74,14 @@ def hopper_plans(block: Block, memory: Memory, target: Target) -> list[Plan]:
     others = rank(block, feasible, memory, target, 1, fewest)
     ranked += [other for other in others if against_shortlist(other, fewest) < 1 - MODEL_ERROR]
     return [schedule.filled_plan() for schedule in ranked]
+
+
+def _drifts(block: Block, plan: Plan, memory: Memory, target: Target) -> bool:
+    """Over a long K such a plan ties in the tuner's short bursts, and then loses 10 to 20% under sustained load."""
+    steps = sum(ceil_div(loop.depth, STEP) for loop in loops_of(block, memory))
+    long = steps > STEPS_IN_LOCKSTEP and tiles_each(block, plan, target) > LONG_RUN
+    roomy = plan.tile_n * len(block.accumulators) >= 192 and plan.tile_m == 128 and plan.stages > LEAST_STAGES
+    return long and plan.consumers == "pingpong" and not roomy
 
 
 def rank(
@@ -148,7 +158,7 @@ def _tilings(block: Block, memory: Memory, target: Target) -> Iterator[Plan]:
             continue
         if accumulator_registers > 128 and chunk > max(least, CHUNKS[-1]):
             continue
-        if consumers != "pingpong" or tiles_each(block, plan, target) > 1 or block.hints.schedule:
+        if consumers != "pingpong" or tiles_each(block, plan, target) > 1 or block.hints != Hints():
             yield plan
         for split in (
             replace(plan, split_k=shares, multicast=False) for shares in (2, 4) if steps >= LEAST_SPLIT_STEPS * shares

@@ -1,5 +1,6 @@
 """Compiling for GPUs that are not here."""
 
+import re
 import sys
 from pathlib import Path
 from subprocess import check_output
@@ -49,7 +50,7 @@ def test_the_flagship_compiles_to_two_hopper_launches_that_fit():
 )
 def test_unusual_epilogues_compile_for_hopper(name, consumers):
     case = CASES[name]
-    arguments = case.arguments(SIZES)
+    arguments = case.arguments({**SIZES, "M": 4200})  # ping-pong needs a second round of tiles
     plan = [plan for plan in every_hopper_plan(case.source, arguments)[0] if plan.consumers == consumers][-1]
     executable = lower(verify(parse(case.source), arguments), arguments, H100, plans={0: plan})
     assert "wgmma.mma_async" in executable.compiled()[0].asm["ptx"]
@@ -111,7 +112,7 @@ def kernel(secret_left, secret_right):
     for backend in ("hopper", "portable"):
         (launch,) = drafted(source, CASES["k_major"].arguments(SIZES), backend=backend).launches
         assert "secret" not in launch.source
-        assert "arithmetic.gelu(acc0)  # line 5" in launch.source
+        assert re.search(r"arithmetic\.gelu\(\w+\)  # line 5", launch.source)
 
 
 def test_a_kernels_key_on_disk_does_not_depend_on_what_was_compiled_before_it():

@@ -97,6 +97,11 @@ def test_the_shortlist_of_a_long_product_holds_the_largest_tile():
     assert plans[0].consumers == "pingpong" and ("cooperative", 128, 256, 1) in map(planner.arrangement, plans)
 
 
+def test_a_long_k_gets_no_ping_pong_tiles_that_are_narrow_or_have_a_shallow_ring():
+    plans = planner.hopper_plans(*gemm("store(acc + tile(x))", columns=4096, depth=12288), H100)
+    assert all(plan.consumers == "cooperative" or (plan.tile_n, plan.stages) == (192, 5) for plan in plans)
+
+
 def test_only_a_long_epilogue_is_rolled_into_a_loop():
     assert not first(*gemm("store(acc)"), "pingpong", 192).rolled
     assert first(*gemm("store(gelu(acc) * tanh(acc))"), "pingpong", 192).rolled
