@@ -58,7 +58,7 @@ def goals(results: Results) -> str:
     times, peaks = results["step"]["times"], results["step"]["peak_gib"]
     value, text = ratio(times, set(times) - {"ours"}, "ours")
     rows.append(("a training step is faster than torch.compile and Liger", text, value > 1 and "liger" in times))
-    rows.append(("it is 1.05x as fast as the better of them", f"{value:.4f}x", value >= 1.05 and "liger" in times))
+    rows.append(("it is 1.05x as fast as the better of them", "as above", value >= 1.05 and "liger" in times))
     share = peaks["ours"] / peaks.get("liger", math.nan)
     rows.append(("it needs no more memory than Liger", f"{share:.0%} of Liger's", share <= 1))
     shares = {int(tokens): peak["ours"] / peak["eager"] for tokens, peak in results["loss"]["peak_gib"].items()}
