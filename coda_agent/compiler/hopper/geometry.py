@@ -23,27 +23,33 @@ MAX_INPUT_BYTES = 32 * 1024  # of one chunk
 MAX_ACCUMULATOR_COLUMNS = 256  # of 64 rows: 128 registers for each thread
 
 
-def obstacle(block: Block, memory: Memory, target: Target) -> str:
-    """Why the Hopper back end cannot take this block, or "" if it can."""
+def common_obstacle(block: Block, target: Target, most_columns: int) -> str:
+    """Why no Hopper kernel whose tiles hold `most_columns` can take this block, however its operands lie; or ""."""
     if target.interpreted:
         return "the CPU runs Triton's interpreter"
     if (target.backend, target.arch) != ("cuda", 90):
         return f"{target.name} is not a Hopper GPU"
     if not block.accumulators:
         return "the block has no product"
-    loops = loops_of(block, memory)
-    operands = [operand for loop in loops for operand in (loop.left, *loop.rights.values())]
-    if {operand.dtype for operand in operands} not in ({torch.bfloat16}, {torch.float16}):
+    if {term.left.dtype for term in block.terms} not in ({torch.bfloat16}, {torch.float16}):
         return "its operands are not all bf16 or all fp16"
-    if any(0 in operand.shape for operand in operands):
+    if not block.rows or any(0 in term.right.shape for term in block.terms):
         return "an operand is empty"
-    if not all(operand.suits_tma or operand.transposed().suits_tma for operand in operands):
-        return "an operand has no contiguous dimension, or its rows are not 16-byte aligned"
     placement = place(block)
     if placement.accumulator.period > 1:
         return "its heads or groups are not a power of two wide"
-    if placement.least_chunk * len(block.accumulators) > MAX_ACCUMULATOR_COLUMNS:
-        return f"one head or group of each accumulator comes to more than {MAX_ACCUMULATOR_COLUMNS} columns"
+    if placement.least_chunk * len(block.accumulators) > most_columns:
+        return f"one head or group of each accumulator comes to more than {most_columns} columns"
+    return ""
+
+
+def obstacle(block: Block, memory: Memory, target: Target) -> str:
+    """Why the dense kernel cannot take this block, or "" if it can."""
+    if reason := common_obstacle(block, target, MAX_ACCUMULATOR_COLUMNS):
+        return reason
+    operands = [operand for loop in loops_of(block, memory) for operand in (loop.left, *loop.rights.values())]
+    if not all(operand.suits_tma or operand.transposed().suits_tma for operand in operands):
+        return "an operand has no contiguous dimension, or its rows are not 16-byte aligned"
     return ""
 
 

@@ -3,31 +3,21 @@
 import math
 from collections.abc import Sequence
 
-import torch
-
+from coda_agent.compiler.hopper.geometry import common_obstacle
 from coda_agent.compiler.layout.packing import BLOCK
 from coda_agent.compiler.memory import TMA_ALIGNMENT, Memory, Packed, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.products import Loop, loops_of
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
-from coda_agent.primitives.lanes import place
 
 MAX_COLUMNS = 512  # of all a tile's accumulators together
 
 
 def obstacle(block: Block, memory: Memory, target: Target) -> str:
     """Why the swapped kernel cannot take this block, or "" if it can."""
-    if target.interpreted:
-        return "the CPU runs Triton's interpreter"
-    if (target.backend, target.arch) != ("cuda", 90):
-        return f"{target.name} is not a Hopper GPU"
-    if not block.accumulators:
-        return "the block has no product"
-    if {term.left.dtype for term in block.terms} not in ({torch.bfloat16}, {torch.float16}):
-        return "its operands are not all bf16 or all fp16"
-    if not block.rows or any(0 in term.right.shape for term in block.terms):
-        return "an operand is empty"
+    if reason := common_obstacle(block, target, MAX_COLUMNS):
+        return reason
     for loop in loops_of(block, memory):
         dense = [right for index, right in loop.rights.items() if index not in loop.packed]
         if not has_whole_vectors(loop.left):
@@ -36,11 +26,6 @@ def obstacle(block: Block, memory: Memory, target: Target) -> str:
             return "an operand has no contiguous dimension, or its rows are not 16-byte aligned"
         if any(packed.first_row % BLOCK for packed in loop.packed.values()):
             return f"a slice of a quantized weight does not start at a multiple of {BLOCK} rows"
-    placement = place(block)
-    if placement.accumulator.period > 1:
-        return "its heads or groups are not a power of two wide"
-    if placement.least_chunk * len(block.accumulators) > MAX_COLUMNS:
-        return f"one head or group of each accumulator comes to more than {MAX_COLUMNS} columns"
     return ""
 
 
