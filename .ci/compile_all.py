@@ -1,5 +1,6 @@
-"""Compile every built-in task's program for Hopper, and with the portable back end for one other GPU in turn."""
+"""Compile the named built-in tasks, or all, for Hopper and with the portable back end for one other GPU in turn."""
 
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
 
@@ -21,5 +22,5 @@ def compile_task(name: str, other: str) -> str:
 
 if __name__ == "__main__":
     with ProcessPoolExecutor(2) as pool:
-        for line in pool.map(compile_task, builtin_names(), cycle(["sm_80", "sm_89", "sm_100"])):
+        for line in pool.map(compile_task, sys.argv[1:] or builtin_names(), cycle(["sm_80", "sm_89", "sm_100"])):
             print(line, flush=True)
