@@ -26,7 +26,6 @@ class Plan:
     split_k: int = 1  # this many workers share each tile's K
     swapped: bool = False  # the right operand is wgmma's A, and the block's rows are its narrow side
     input_slots: int = 0  # each consumer fetches tile inputs by TMA itself, this many chunks ahead
-    staging: int = 2  # each consumer's buffers for TMA stores
     multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
     rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
 

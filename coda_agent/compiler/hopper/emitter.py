@@ -1,7 +1,7 @@
 """Writes the Hopper kernel: one producer warp that feeds a ring by TMA, and one or two consumer warpgroups."""
 
 from coda_agent.compiler.hopper.consumer import Consumer
-from coda_agent.compiler.hopper.geometry import Geometry
+from coda_agent.compiler.hopper.geometry import STAGING_BUFFERS, Geometry
 from coda_agent.compiler.hopper.producer import Producer
 from coda_agent.compiler.hopper.roles import Role
 from coda_agent.compiler.hopper.traffic import TmaEpilogue
@@ -48,7 +48,7 @@ def emit(block: Block, plan: Plan, memory: Memory, target: Target) -> tuple[Emit
 
 
 def _allocations(role: Role) -> tuple[dict[str, str], dict[str, str]]:
-    """Shared memory by name: what the whole thread block uses, and what each consumer has to itrole."""
+    """Shared memory by name: what the whole thread block uses, and what each consumer has to itself."""
     plan, geometry = role.plan, role.geometry
     dtype, own = TYPES[geometry.loops[0].left.dtype][1], {}
     shared = {"lefts": f"hopper.allocate({dtype}, {plan.stages * plan.sharers}, {plan.rows})"}
@@ -62,7 +62,7 @@ def _allocations(role: Role) -> tuple[dict[str, str], dict[str, str]]:
     if role.split:
         shared["handed"] = f"hopper.barriers(1, {(plan.split_k - 1) * plan.team})"
     if geometry.staging_row_bytes:
-        shape = f"{plan.staging}, {plan.rows}, {geometry.staging_row_bytes // 2}"
+        shape = f"{STAGING_BUFFERS}, {plan.rows}, {geometry.staging_row_bytes // 2}"
         own["staging"] = f"hopper.allocate({dtype}, {shape})"
     if geometry.buffers_inputs:
         own["arrivals"] = f"hopper.barriers({plan.input_slots}, 1)"

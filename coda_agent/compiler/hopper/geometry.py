@@ -19,6 +19,7 @@ STEP = 64  # of K
 SWIZZLE_BYTES = 128
 NARROWEST_BOX_BYTES = 32  # the narrowest swizzle
 SCRATCH_BYTES = 2048
+STAGING_BUFFERS = 2  # of each consumer, for its TMA stores
 MAX_INPUT_BYTES = 32 * 1024  # of one chunk
 MAX_ACCUMULATOR_COLUMNS = 256  # of 64 rows: 128 registers for each thread
 
@@ -124,7 +125,7 @@ class Geometry:
     def epilogue_bytes(self) -> int:
         """The shared memory that the ring cannot have."""
         plan = self.plan
-        each = plan.staging * plan.rows * self.staging_row_bytes + plan.input_slots * self.input_bytes
+        each = STAGING_BUFFERS * plan.rows * self.staging_row_bytes + plan.input_slots * self.input_bytes
         # A result that TMA cannot store changes its layout in Triton's scratch, so that its stores coalesce.
         each += SCRATCH_BYTES * (len(self.store_boxes) < len(self.block.stores))
         return plan.consumer_count * each

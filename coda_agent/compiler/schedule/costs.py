@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from coda_agent.compiler.hopper.geometry import STEP, Geometry, column_shares
 from coda_agent.compiler.memory import Memory
-from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan import WGMMA_ROWS, Plan
 from coda_agent.compiler.products import loops_of
 from coda_agent.compiler.source import ceil_div
 from coda_agent.primitives import ir
@@ -36,7 +36,6 @@ MAPS: dict[str, tuple[float, float]] = {
     "power": (35, 1),
 }
 STATISTICS: dict[str, tuple[float, float]] = {"logsumexp": (4, 1), "var": (4, 0)}
-MMA_ROWS = 64
 MULTIPROCESSORS = 132
 MULTICAST_SHARE = 0.9  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
 STEPS_IN_LOCKSTEP = 128  # Over a longer K, thread blocks drift apart and lose as much as multicast saves.
@@ -108,7 +107,7 @@ def tile_costs(block: Block, plan: Plan, memory: Memory) -> TileCosts:
         step_flops=plan.tile_m * columns * depth_bytes,  # in bf16's worth: fp32 operands take twice as long
         step_bytes=(plan.tile_m + columns) * depth_bytes,
         step_demand=round((plan.tile_m + columns * _right_weight(geometry, steps)) * depth_bytes * crowd),
-        step_reads=plan.tile_m // MMA_ROWS * (columns + MMA_ROWS * mmas) * depth_bytes,
+        step_reads=plan.tile_m // WGMMA_ROWS * (columns + WGMMA_ROWS * mmas) * depth_bytes,
         staging_bytes=geometry.epilogue_bytes if geometry else 0,
         chunks=chunks,
         alu=instructions["alu"],
