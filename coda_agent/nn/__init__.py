@@ -7,6 +7,7 @@ import torch
 from coda_agent.nn.halves import AfterAttention, BeforeAttention
 from coda_agent.nn.layers import after_attention, before_attention, block, rms_norm
 from coda_agent.nn.loss import linear_cross_entropy
+from coda_agent.primitives.dropout import dropout
 
 __all__ = [
     "AfterAttention",
@@ -14,6 +15,7 @@ __all__ = [
     "after_attention",
     "before_attention",
     "block",
+    "dropout",
     "fuse",
     "linear_cross_entropy",
     "rms_norm",

@@ -44,6 +44,10 @@ def _node(build: Builder, view: View, by_row: bool, width: int | None, repeats: 
     return build.node(ir.LOAD, row, build.tile_type(ir.kind_of(view.dtype), by_row, width, repeats), view)
 
 
+def one_element(build: Builder, x: Any) -> Node:
+    return _load(build, x, "dropout", lambda view, _: _node(build, view.then("reshape", (1, 1)), False, None))
+
+
 @primitive("tiles")
 def tile(build: Builder, x: Any) -> Node:
     """The part of `x`, [rows, columns], that lies under this tile."""

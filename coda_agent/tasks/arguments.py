@@ -109,6 +109,8 @@ def _draw_tensor(entry: TensorInput, sizes: Sizes, distribution: str, generator:
         return draw_experts(shape, values.limit.at(sizes), distribution, generator)
     if isinstance(values, Below):
         return _draw_indices(shape, values.limit.at(sizes), values.ignore, generator)
+    if values == "seed":  # with room to add to it
+        return torch.randint(-(2**62), 2**62, shape, generator=generator, device=generator.device)
     if not entry.dtype.is_floating_point and not isinstance(values, Gaussian):
         least, limit = int(values == "positive"), 2 if entry.dtype == torch.bool else _DEFAULT_BELOW
         return torch.randint(least, limit, shape, generator=generator, device=generator.device)

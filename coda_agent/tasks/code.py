@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from coda_agent.errors import InputError
+from coda_agent.primitives.dropout import dropout
 from coda_agent.quantized.tensor import dequantized
 
 
@@ -34,7 +35,7 @@ class Code:
 
     @cached_property
     def function(self) -> Callable[..., Any]:
-        scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "math": math}
+        scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "math": math, "dropout": dropout}
         with self.blamed():
             exec(compile(self.tree, self._filename, "exec"), scope)
         return scope[self.definition.name]

@@ -33,7 +33,7 @@ class Experts:
     limit: Size
 
 
-Values = Literal["normal", "weight", "positive"] | Gaussian | Below | Experts
+Values = Literal["normal", "weight", "positive", "seed"] | Gaussian | Below | Experts
 
 
 @dataclass(frozen=True)

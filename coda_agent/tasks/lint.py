@@ -20,6 +20,7 @@ from coda_agent.tasks.traits import traits
 
 _FP64_NOISE = 1e-11  # what is left where the algebra cancels to zero
 _BASELINE_LIMIT = 0.05
+_SEEDED = 'For dropout, add the input `seed: {type: "int64[]", values: seed}` and call `dropout(x, p, seed)`'
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def lint(task: Task) -> list[Finding]:
     for varied in (False, True):
         if _is_random(task, draw(task, sizes, vary_scalars=varied)):
             cause = "gives different results for the same inputs" + " once its float arguments vary" * varied
-            return [_finding(task, "random", f"{cause}, so no kernel can match it")]
+            return [_finding(task, "random", f"{cause}, so no kernel can match it. {_SEEDED}")]
     draws = [draw(task, sizes, seed, name, vary_scalars=seed > 0) for seed, name in enumerate(DISTRIBUTIONS)]
     cases = [_Case(arguments, exact_results(task, arguments)) for arguments in draws]
     constant = [i for i in range(len(cases[0].outputs)) if _is_constant([case.outputs[i] for case in cases])]

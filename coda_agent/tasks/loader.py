@@ -123,6 +123,8 @@ def _input(name: str, entry: Entry) -> Input:
     values = _values(fields["values"]) if "values" in fields else "weight" if quantized else "normal"
     if isinstance(values, Experts) and (dtype not in (DTYPES["int32"], DTYPES["int64"]) or not dimensions):
         raise written.error(f"`{name}` holds each token's experts, so its type is int32 or int64, such as int32[T, k]")
+    if values == "seed" and dtype != DTYPES["int64"]:
+        raise written.error(f"`{name}` is a seed, so its type is int64[]")
     if values == "weight" and not dtype.is_floating_point:
         raise entry.error(f"`{name}` holds whole numbers, so it cannot be a `weight`; use `values: {{below: N}}`")
     return TensorInput(name, dtype, tuple(_size(text, written) for text in dimensions), values, quantized)
@@ -164,7 +166,7 @@ def _finite(entry: Entry) -> float:
 
 def _values(entry: Entry) -> Values:
     if not entry.is_mapping:
-        return _known(entry, ("normal", "weight", "positive"), "kind of values")  # type: ignore[return-value]
+        return _known(entry, ("normal", "weight", "positive", "seed"), "kind of values")  # type: ignore[return-value]
     fields = entry.mapping(("mean", "std", "below", "ignore", "experts"))
     if "experts" in fields:
         entry.mapping(("experts",))

@@ -215,6 +215,16 @@ CASES = {
     "fp8_casts": stored(
         "acc + cast(tile(x) * 64, fp8_e4m3)", "cast(tile(x) / 4096, fp8_e5m2) * 4096", inputs="x: half[M, N]"
     ),
+    "dropout": stored(
+        "dropout(acc, p, seed) + dropout(1.0, 0.25, seed + 1)", inputs="p: 0.3; seed: int64[] below 2**62"
+    ),
+    "dropout_of_narrower_values": stored(
+        "dropout(pairs(acc)[1], 0.5, seed)",
+        "dropout(halves(acc, 16)[0], 0.5, 7)",
+        "dropout(group_sum(acc, 16), 0.5, seed)",
+        inputs="seed: int32[1] below 99",
+        multiple=16,
+    ),
     "indices": stored("where(column_index() <= row_index(), acc, -inf)", "per_row(r)", inputs="r: fp32[M]"),
     "adjacent_rope": epilogue(
         "x, y = pairs(acc)",

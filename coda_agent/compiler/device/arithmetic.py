@@ -9,8 +9,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from coda_agent.primitives import dropout
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
+LOW_STEP, HIGH_STEP = tl.constexpr(dropout.LOW_STEP), tl.constexpr(dropout.HIGH_STEP)
+FIRST_FACTOR, SECOND_FACTOR = tl.constexpr(dropout.FIRST_FACTOR), tl.constexpr(dropout.SECOND_FACTOR)
 
 INSTRUCTIONS: dict[str, tuple[float, float]] = {}
 
@@ -250,3 +254,34 @@ def erf(x):
     square, size = x * x, 1 - erfc(tl.abs(x))
     series = x * (1.128379167 + square * (-0.376126389 + square * (0.112837917 - square * 0.0265)))
     return tl.where(square < 0.06, series, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def mix(word, key):
+    word = (word ^ (word >> 16) ^ key) * FIRST_FACTOR
+    word = (word ^ (word >> 15)) * SECOND_FACTOR
+    return word ^ (word >> 15)
+
+
+@triton.jit
+def dropout_keys(seed, p):
+    """The part of dropout's generator that all elements share. `primitives/dropout.py` defines the generator."""
+    upper = (seed.to(tl.int64) >> 32).to(tl.uint32)
+    offset = mix(seed.to(tl.uint32), mix(upper, LOW_STEP))
+    return offset, mix(upper, offset), tl.ceil(p * 65536.0 - 0.5).to(tl.uint32)
+
+
+@triton.jit
+def kept_half(keys, counter, side):
+    """The last bit of `side` chooses a half of the counter's hash."""
+    offset, key, threshold = keys
+    if counter.dtype == tl.int64:
+        key += (counter >> 32).to(tl.uint32) * HIGH_STEP
+    word = mix(counter.to(tl.uint32) * LOW_STEP + offset, key)
+    return tl.where(side & 1 == 0, word & 0xFFFF, word >> 16) >= threshold
+
+
+@instructions(alu=7)
+@triton.jit
+def kept(keys, index):
+    return kept_half(keys, index >> 1, index)

@@ -9,6 +9,7 @@ from coda_agent.compiler.layout.inference import Inference
 from coda_agent.compiler.layout.registers import COLUMN, SAME, Layout
 from coda_agent.primitives import ir
 from coda_agent.primitives.builder import WIDEN
+from coda_agent.primitives.dropout import KEPT
 from coda_agent.primitives.groups import GROUP, SPREAD
 from coda_agent.primitives.ir import Node
 from coda_agent.primitives.pairs import JOIN, SPLIT
@@ -39,6 +40,21 @@ class Load(Rule):
             return loads.through_pointers(epilogue, node, frame, strip)
 
         return f"arithmetic.widen({load(frame, 'strip') if node.width is None else epilogue.loaded(node, frame, load)})"
+
+
+@lowers(KEPT)
+class Kept(Rule):
+    def source(self, epilogue: Epilogue, node: Node, frame: Frame) -> str:
+        seed, p = (epilogue.within(operand, frame) for operand in node.operands)
+        keys = epilogue.name(epilogue.before, "keys", f"arithmetic.dropout_keys({seed}, {p})", node.line)
+        rows, columns, (height, width) = epilogue.rows(frame), epilogue.columns(frame), node.attribute
+        # In rows of an even width, two adjacent columns have one counter, and a thread that holds both hashes it once.
+        step = 2 - width % 2
+        pitch = epilogue.parameters.add(node, "pitch", "i32" if height * width < 2**31 else "i64", width // step)
+        start = epilogue.name(epilogue.before, "start", f"({rows} * {pitch})[:, None]", node.line)
+        if step == 2:
+            return f"arithmetic.kept_half({keys}, {start} + ({columns} >> 1)[None, :], {columns}[None, :])"
+        return f"arithmetic.kept({keys}, {start} + {columns}[None, :])"
 
 
 @lowers(WIDEN)

@@ -1,0 +1,15 @@
+name: gemm_dropout_residual
+about: A projection with a bias, then dropout and a residual, as after attention and after the MLP in BERT or GPT-2.
+inputs:
+  a: bf16[M, K]
+  w: {type: "bf16[N, K]", values: weight}
+  bias: bf16[N]
+  stream: bf16[M, N]
+  p: 0.1
+  seed: {type: "int64[]", values: seed}
+reference: |
+  def reference(a, w, bias, stream, p, seed):
+      out = stream + dropout(F.linear(a, w, bias), p, seed)
+      return out
+shapes:
+  - {M: 16384, N: 2048, K: 2048}
