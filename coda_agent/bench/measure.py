@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from coda_agent.bench.cases import Case
 from coda_agent.bench.check import Expected
 from coda_agent.bench.contenders import MODULES, Entrant, Setup, Unsupported
 from coda_agent.bench.lending import lend_while_compiling
@@ -26,7 +27,7 @@ Before = TypeVar("Before")
 After = TypeVar("After")
 
 
-def measure(job: Job, blame: Blame, machine: Machine, burst: float, rounds: int) -> dict[str, Result]:
+def measure(job: Job[Case], blame: Blame, machine: Machine, burst: float, rounds: int) -> dict[str, Result]:
     trial = _Trial(job, blame, machine)
     torch.compiler.reset()  # Dynamo compiles one function for only a few shapes
     lend_while_compiling(machine.lock)
@@ -51,7 +52,7 @@ def measure(job: Job, blame: Blame, machine: Machine, burst: float, rounds: int)
 
 
 class _Trial:
-    def __init__(self, job: Job, blame: Blame, machine: Machine) -> None:
+    def __init__(self, job: Job[Case], blame: Blame, machine: Machine) -> None:
         self.results = dict(job.settled)
         self._blame, self._machine = blame, machine
         self._calls = max(1, min(_FLOPS_IN_A_GRAPH // (2 * job.case.m * job.case.n * job.case.k), _MOST_CALLS))

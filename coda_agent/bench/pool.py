@@ -12,34 +12,35 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from coda_agent.bench.cases import Case
-from coda_agent.bench.record import Result, Row
+from coda_agent.bench.record import Result
 
 _SECONDS_TO_LEAVE = 3
 
+Case = TypeVar("Case")
+
 
 @dataclass(frozen=True)
-class Job:
+class Job(Generic[Case]):
     case: Case
     contenders: tuple[str, ...]
     settled: dict[str, Result] = field(default_factory=dict)  # those of them that are not to be run
 
 
 Blame = Callable[[str | None], None]  # says which contender is about to run, in case the process does not survive it
-Measure = Callable[[Job, Blame], dict[str, Result]]
+Measure = Callable[[Job[Case], Blame], dict[str, Result]]
 
 
 def run_jobs(
-    jobs: Iterable[Job], measure: Measure, workers: int, log: Path, deadline: float = math.inf
-) -> Iterator[Row]:
-    """Rows as they arrive, until `time.monotonic()` passes the deadline. A job is drawn only when it can start.
+    jobs: Iterable[Job[Case]], measure: Measure[Case], workers: int, log: Path, deadline: float = math.inf
+) -> Iterator[tuple[Case, dict[str, Result]]]:
+    """Results as they arrive, until `time.monotonic()` passes the deadline. A job is drawn only when it can start.
 
     Whatever the workers print goes to `log`.
     """
     log.write_text("")
-    waiting, retries = iter(jobs), deque[Job]()
+    waiting, retries = iter(jobs), deque[Job[Case]]()
     idle: list[_Worker] = []
     busy: dict[Connection, _Worker] = {}
     try:
@@ -60,14 +61,14 @@ def run_jobs(
                 del busy[pipe]
                 if kind == "done":
                     idle.append(worker)
-                    yield Row(case=job.case, results=value)
+                    yield job.case, value
                     continue
                 worker.stop()
                 failure = Result(status="failed", note=value)
                 if worker.blamed:
                     retries.append(replace(job, settled=job.settled | {worker.blamed: failure}))
                 else:
-                    yield Row(case=job.case, results=dict.fromkeys(job.contenders, failure) | job.settled)
+                    yield job.case, dict.fromkeys(job.contenders, failure) | job.settled
     finally:
         # All are told before any is awaited, since each takes a while to leave the GPU.
         for worker in busy.values():
@@ -83,14 +84,14 @@ def describe(error: BaseException) -> str:
 
 
 class _Worker:
-    def __init__(self, measure: Measure, log: Path) -> None:
+    def __init__(self, measure: Measure[Any], log: Path) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(measure, theirs, log), daemon=True)
         self.process.start()
         theirs.close()
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Job[Any]) -> None:
         self.job, self.blamed = job, None
         self.pipe.send(job)
 
@@ -108,7 +109,7 @@ class _Worker:
         self.process.join()
 
 
-def _serve(measure: Measure, pipe: Connection, log: Path) -> None:
+def _serve(measure: Measure[Any], pipe: Connection, log: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)

@@ -33,22 +33,22 @@ def run(
     start, limit = time.monotonic(), seconds or math.inf
     installed = versions(*DISTRIBUTIONS.values())
     jobs = [_job(case, contenders, installed) for case in in_running_order(cases)]
-    gpu, most_workers = _hardware()
+    gpu, most_workers = hardware()
     rows = [Row(case=case) for case in cases]
     record = Record(gpu=gpu, versions=installed, burst_ms=burst_ms, rounds=rounds, rows=rows)
     files.save(record, out)
     timely = paced(jobs, lambda: (time.monotonic() - start) / limit)
     measure = functools.partial(_measure, burst_ms / 1000, rounds)
     arriving = run_jobs(timely, measure, workers or most_workers, out / "workers.log", start + limit)
-    for count, row in enumerate(arriving, 1):
-        record.rows[cases.index(row.case)] = row
+    for count, (case, results) in enumerate(arriving, 1):
+        row = record.rows[cases.index(case)] = Row(case=case, results=results)
         record.seconds = round(time.monotonic() - start, 1)
         files.save(record, out)
         report(f"[{count}/{len(cases)}, {record.seconds:.0f} s] {table.progress(row)}")
     return record
 
 
-def paced(jobs: Sequence[Job], spent: Callable[[], float]) -> Iterator[Job]:
+def paced(jobs: Sequence[Job[Case]], spent: Callable[[], float]) -> Iterator[Job[Case]]:
     """While a run is behind its time limit, cases go without max-autotune, which costs as much as all the others."""
     first, last = _ON_TIME
     skipped = {"max-autotune": Result(status="skipped", note="the run was behind its time limit")}
@@ -57,14 +57,14 @@ def paced(jobs: Sequence[Job], spent: Callable[[], float]) -> Iterator[Job]:
         yield replace(job, settled=job.settled | skipped) if late and "max-autotune" in job.contenders else job
 
 
-def _job(case: Case, chosen: Sequence[str], installed: dict[str, str]) -> Job:
+def _job(case: Case, chosen: Sequence[str], installed: dict[str, str]) -> Job[Case]:
     contenders = contenders_of(case, chosen)
     absent = {name: package for name, package in DISTRIBUTIONS.items() if package not in installed}
     missing = {name: Result(status="missing", note=f"{absent[name]} is not installed") for name in absent}
     return Job(case, contenders, {name: missing[name] for name in contenders if name in missing})
 
 
-def _hardware() -> tuple[str, int]:
+def hardware() -> tuple[str, int]:
     """The GPU's name, and how many workers its memory and this machine's cores can take."""
     import torch
 
@@ -74,7 +74,7 @@ def _hardware() -> tuple[str, int]:
     return chip.name, max(1, min(cores(), chip.total_memory // _BYTES_FOR_A_WORKER))
 
 
-def _measure(burst: float, rounds: int, job: Job, blame: Blame) -> dict[str, Result]:
+def _measure(burst: float, rounds: int, job: Job[Case], blame: Blame) -> dict[str, Result]:
     """Runs in a worker."""
     share_compilers()  # before Inductor is imported
     from coda_agent.bench.measure import measure

@@ -35,14 +35,14 @@ class Rivals:
             eager, compiled = _NAMES[role]
             rivals[eager] = function
             try:
-                rivals[compiled] = _compile(function, arguments, self._lock)
+                rivals[compiled] = compile_rival(function, arguments, self._lock)
             except torch._dynamo.exc.TorchDynamoException as error:
                 cause = str(error).strip().partition("\n")[0]
                 notes.append(f"torch.compile failed on the {role}, so only its eager form was timed: {cause}")
         return rivals, notes
 
 
-def _compile(function: Function, arguments: Sequence[Argument], lock: DeviceLock) -> Function:
+def compile_rival(function: Function, arguments: Sequence[Argument], lock: DeviceLock) -> Function:
     def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Function:
         """The default back end. It compiles without the lock, and has it for the first run, in which it tunes."""
         kernels = torch._inductor.compile(graph, examples)

@@ -56,6 +56,26 @@ def small_shape(task: Task) -> Sizes:
     return sizes
 
 
+def tokens_of(task: Task, sizes: Sizes) -> int:
+    """How many rows the first matrix of activations has."""
+    return math.prod(task.bind(sizes)[name] for name in _row_names(task))
+
+
+def with_tokens(task: Task, count: int, sizes: Sizes | None = None) -> Sizes:
+    """The sizes, by default the first timed ones, with as near that many tokens as the task allows.
+
+    Of several sizes, such as a batch and a length, each keeps what it has in common with the count, and the largest
+    takes the rest.
+    """
+    sizes = sizes or task.shapes[0]
+    free = [name for name in _free(task) if name in _row_names(task)]
+    changed = sizes | dict.fromkeys(free, 1)
+    for name in free:
+        rest = max(1, round(count / tokens_of(task, changed)))
+        changed[name] = _round(rest if name == free[-1] else math.gcd(rest, sizes[name]), task.multiple_of.get(name, 1))
+    return changed
+
+
 def accepts(task: Task, sizes: Sizes) -> bool:
     """Whether the reference runs at these sizes."""
     return _refusal(task, sizes) is None

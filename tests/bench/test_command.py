@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from coda_agent.bench import session
-from coda_agent.bench.record import Result, Row
+from coda_agent.bench.record import Result
 
 CHOICE = ["--kernel", "gemm_swiglu", "--shape", "8x64x64", "--shape", "16x64x64", "--shape", "32x64x64"]
 TIMES = {
@@ -28,10 +28,10 @@ def bench(cli, monkeypatch, tmp_path):
                 name: Result(status="timed", us=us, spread=0.02) if us else Result(status="failed", note="<no fit>")
                 for name, us in TIMES[job.case.m].items()
             }
-            yield Row(case=job.case, results=results | job.settled)
+            yield job.case, results | job.settled
 
     monkeypatch.setattr(session, "run_jobs", run_jobs)
-    monkeypatch.setattr(session, "_hardware", lambda: ("Test & GPU", 1))
+    monkeypatch.setattr(session, "hardware", lambda: ("Test & GPU", 1))
     monkeypatch.setattr(session, "versions", lambda *packages: {"quack-kernels": "0.6.1"})
     return lambda *words: cli("bench", *CHOICE, *words)
 

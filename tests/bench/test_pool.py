@@ -1,10 +1,16 @@
 import multiprocessing
 import time
 
+from coda_agent.bench import pool
 from coda_agent.bench.cases import Case
-from coda_agent.bench.pool import Job, run_jobs
+from coda_agent.bench.pool import Job
+from coda_agent.bench.record import Row
 from coda_agent.bench.session import paced
 from tests.bench.workers import measure
+
+
+def run_jobs(*arguments, **options):
+    return [Row(case=case, results=results) for case, results in pool.run_jobs(*arguments, **options)]
 
 
 def job(m, *contenders):

@@ -1,5 +1,6 @@
 """`bench`: the ten kernels beside their rivals, and a subcommand for every other benchmark."""
 
+import math
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -86,6 +87,32 @@ def kernels(
         warn(f"the JSON, the table and the plots are in {out}")
     ours = [result for row in results.rows for name, result in row.results.items() if name in ("ours", "portable")]
     raise typer.Exit(0 if ours and all(result.status == "timed" for result in ours) else 1)
+
+
+@bench.command("tasks")
+def race_tasks(
+    subjects: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TASK-or-RUN]...", help="Names, files or runs' folders; by default the built-in tasks."
+        ),
+    ] = None,
+    tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=1, metavar="N", help="Beside a task's own sizes; by default 24 and 1000. Repeatable."),
+    ] = None,
+    seconds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this long.")] = None,
+    trust: Annotated[bool, typer.Option("--trust", help="Run the code of a run's task that is not built in.")] = False,
+    out: Out = _OUT,
+    json: JsonFlag = False,
+) -> None:
+    """Time tasks' programs, or runs' winners and the rewriter's programs, beside torch.compile."""
+    from coda_agent.bench import tasks
+    from coda_agent.tasks import builtin_names
+
+    jobs = tasks.select(subjects or builtin_names(), tokens or (24, 1000), trust)
+    result = _publish("tasks", lambda _: {"tables": tasks.measure(jobs, out, seconds or math.inf, warn)}, out, json)
+    raise typer.Exit(int(any(row["status"] == "failed" for row in result["tables"].get("Not timed", ()))))
 
 
 @bench.command()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Backend = Literal["hopper", "portable"]
+Backend = Literal["hopper", "portable", "cublas"]
 Consumers = Literal["single", "cooperative", "pingpong"]
 WGMMA_ROWS = 64
 
@@ -28,11 +28,12 @@ class Plan:
     input_slots: int = 0  # each consumer fetches tile inputs by TMA itself, this many chunks ahead
     multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
     rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
+    fed: bool = False  # the swapped kernel has one more warpgroup, which fills its rings
 
     @property
     def kernel(self) -> str:
         """The kind of kernel that it is for, as `lowering.KERNELS` names it."""
-        return "portable" if self.backend == "portable" else "swapped" if self.swapped else "dense"
+        return self.backend if self.backend != "hopper" else "swapped" if self.swapped else "dense"
 
     @property
     def team(self) -> int:
@@ -57,6 +58,8 @@ class Plan:
         return self.tile_m // self.rows
 
     def __str__(self) -> str:
+        if self.backend == "cublas":
+            return "tiles of cuBLAS's own choice"
         if not self.tile_k:
             return f"{self.tile_m}x{self.tile_n} tiles, {self.warps} warps"
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k} tiles, {self.stages} stages"
@@ -66,5 +69,5 @@ class Plan:
         inputs += f", inputs by TMA {self.input_slots} ahead" * bool(self.input_slots)
         sharing = ", multicast" * self.multicast + f", K split in {self.split_k}" * (self.split_k > 1)
         if self.swapped:
-            return f"{tile}, swapped operands, {self.warps} warps{sharing}"
+            return f"{tile}, swapped operands, {self.warps} warps{' and a producer' * self.fed}{sharing}"
         return f"{tile}, {self.consumers}, chunks of {self.chunk}{inputs}{sharing}"

@@ -91,9 +91,17 @@ class Executable(Lowered):
 
     def calls(self, arguments: Sequence[Argument]) -> list[Callable[[], None]]:
         """Each launch alone, over buffers that they share."""
-        runner = _Runner(self, arguments, device_of(arguments))
-        slots, values = runner.on_device(runner.fill, arguments, None)
-        return [functools.partial(runner.on_device, runner.start, [step], slots, values) for step in runner.steps]
+        return [call for (call,) in self.turns([arguments])]
+
+    def turns(self, sets: Sequence[Sequence[Argument]]) -> list[list[Callable[[], None]]]:
+        """For each launch, a call of it alone on each set of arguments. All share their other buffers."""
+        runner, count = _Runner(self, sets[0], device_of(sets[0])), len(sets[0])
+        slots, values = runner.on_device(runner.fill, sets[0], None)
+        filled = [
+            ([*each, *slots[count:]], [*map(operator.call, runner.readers, each), *values[count:]]) for each in sets
+        ]
+        start = functools.partial(runner.on_device, runner.start)
+        return [[functools.partial(start, [step], *each) for each in filled] for step in runner.steps]
 
 
 class _Runner:
