@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 
 from coda_agent.primitives import forms, ir
-from coda_agent.primitives.groups import GROUP, SPREAD
+from coda_agent.primitives.groups import GROUP, SPREAD, group_count
 from coda_agent.primitives.ir import Block, Buffer, IndexCheck, Kind, Node, Op, Scalar, Tile, Vector, View
 from coda_agent.primitives.sizes import formula_of
 from coda_agent.primitives.values import Derived, Misuse, Products, describe, formula, unquantized
@@ -127,9 +128,7 @@ class Builder:
         assert isinstance(node.type, Tile) and node.type.grouped
         wide = node.type.grouped
         assert isinstance(wide.type, Tile)
-        return self.node(
-            SPREAD, (node, wide), Tile(node.kind, wide.type.block, True, wide.width, False, wide.type.grouped)
-        )
+        return self.node(SPREAD, (node, wide), replace(wide.type, kind=node.kind, by_row=True), node.span)
 
     def align(self, values: Sequence[Any]) -> list[Node]:
         """Operands of one elementwise operation, brought to the same place and width."""
@@ -156,8 +155,8 @@ class Builder:
             width = math.lcm(*(tile.width or 0 for tile in wide)) if wide else None
             width = next((tile.width for tile in wide if tile.width == width), width)  # which has its formula
             repeats = bool(wide) and all(tile.repeats for tile in wide)
-            grouped = next((tile.grouped for tile in wide if tile.grouped), None)
-            type = Tile(kind, tiles[0].block, any(tile.by_row for tile in tiles), width, repeats, grouped)
+            grouped, span = next(((tile.grouped, tile.span) for tile in wide if tile.grouped), (None, 1))
+            type = Tile(kind, tiles[0].block, any(tile.by_row for tile in tiles), width, repeats, grouped, span)
         return self.node(op, nodes, type, attribute, formula)
 
     def rebuild(self, root: Node, replace_leaf: Callable[[Node], Node]) -> Node:
@@ -175,13 +174,15 @@ class Builder:
         return built[root]
 
     def reduced(self, reduction: ir.Reduction, shape: ir.Shape, after: int) -> Node:
-        key = (reduction.statistic, reduction.axis, reduction.value, reduction.span)
-        return self._nodes.setdefault(key, Node(ir.REDUCED, (), Vector("float", shape, after), reduction, self.line))
+        statistic = reduction.statistic
+        node = Node(ir.REDUCED, (), Vector(statistic.kind, (*shape, *statistic.shape), after), reduction, self.line)
+        return self._nodes.setdefault((statistic, reduction.axis, reduction.operands, reduction.span), node)
 
-    def reduced_groups(self, statistic: ir.Statistic, value: Node, span: int) -> Node:
+    def reduced_groups(self, statistic: ir.Statistic, operands: Sequence[Node], span: int) -> Node:
+        value, *payload = operands
         assert isinstance(value.type, Tile) and value.type.width is not None
-        shape = (*self.blocks[value.type.block].row_shape, value.type.width // span)
-        return self.reduced(ir.Reduction(statistic, "group", value, span), shape, value.type.block)
+        shape = (*self.blocks[value.type.block].row_shape, group_count(value.type.width, span))
+        return self.reduced(ir.Reduction(statistic, "group", value, span, tuple(payload)), shape, value.type.block)
 
     def _after_its_block(self, root: Node) -> Node:
         def finish(leaf: Node) -> Node:
@@ -190,14 +191,33 @@ class Builder:
                     "Keep it with `kept = store(...)` inside its block, and use that; a later block reads `tile(kept)`."
                 )
                 raise Misuse("{it} lived on chip, in a block that has ended", hint, root)
-            return self.reduced_groups(leaf.attribute[0], leaf.operands[0], leaf.attribute[1])
+            return self.reduced_groups(leaf.attribute[0], leaf.operands, leaf.attribute[1])
 
         return self.rebuild(root, finish)
+
+    def _covering(self, root: Node, width: int) -> Node:
+        """A `per_group` load, or arithmetic on such loads, at any width that has so many groups. Others stay."""
+
+        def resized(leaf: Node) -> Node:
+            assert isinstance(leaf.type, Tile)
+            return self.node(leaf.op, (), replace(leaf.type, width=width), leaf.attribute) if leaf.width else leaf
+
+        if root.width == width or not root.definite:
+            return root
+        leaves = [node for node in ir.walk([root]) if node.width and not node.op.elementwise]
+        fits = all(n.op is ir.LOAD_GROUPS and n.attribute.shape[1] == group_count(width, n.span) for n in leaves)
+        return self.rebuild(root, resized) if fits else root
 
     def _align_tiles(self, nodes: list[Node], values: Sequence[Any]) -> list[Node]:
         while narrow := next((node for node in nodes if _must_spread(node, nodes)), None):
             nodes = [self.spread(node) if node is narrow else node for node in nodes]
-        width = next((node.width for node in nodes if node.definite), None)
+        widths = [node.width or 0 for node in nodes if node.definite]
+        for width in widths if len(set(widths)) > 1 else ():
+            covering = [self._covering(node, width) for node in nodes]
+            if all(node.width == width for node in covering if node.definite):
+                nodes, widths = covering, [width]
+                break
+        width = next(iter(widths), None)
         for node, value in zip(nodes, values, strict=True):
             if width is None or node.width is None or node.width == width:
                 continue
@@ -220,7 +240,7 @@ def _must_spread(node: Node, others: Sequence[Node]) -> bool:
     """Whether a value with one column a group meets one that has a column for each member."""
     if not isinstance(node.type, Tile) or not node.type.grouped or not node.type.width:
         return False
-    groups, span = node.type.width, (node.type.grouped.width or 0) // node.type.width
+    groups, span, columns = node.type.width, node.span, node.type.grouped.width
     for other in others:
         if not isinstance(other.type, Tile) or other.type.width is None:
             continue
@@ -231,7 +251,15 @@ def _must_spread(node: Node, others: Sequence[Node]) -> bool:
             raise Misuse(f"{groups} entries could be one for each member of a group, or one for each group", hint)
         if other.type.width not in (1, groups) if other.type.repeats else other.type.width > groups:
             return True
+        # A narrow row has as few columns, or narrower groups, as it has of these groups.
+        if other.definite and _coverage(other) < _coverage(node) and (other.type.grouped or groups == columns):
+            return True
     return False
+
+
+def _coverage(node: Node) -> int:
+    """How many columns each of its own stands for, where it is a statistic of groups, or of groups of those."""
+    return node.span * _coverage(node.type.grouped) if isinstance(node.type, Tile) and node.type.grouped else 1
 
 
 def _broadcast(shapes: Sequence[ir.Shape]) -> ir.Shape:

@@ -155,6 +155,7 @@ class Tile:
     width: int | None  # None where it is the same in every column
     repeats: bool = False  # it fits any multiple of its width
     grouped: Node | None = None  # the value whose groups of columns these columns stand for
+    span: int = 1  # of `grouped`'s groups, or of a load's; the last may have fewer columns
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,10 @@ class Node:
         return self.type.width if isinstance(self.type, Tile) else None
 
     @property
+    def span(self) -> int:
+        return self.type.span if isinstance(self.type, Tile) else 1
+
+    @property
     def definite(self) -> bool:
         """Whether it is a tile of just one width."""
         return isinstance(self.type, Tile) and self.type.width is not None and not self.type.repeats
@@ -210,8 +215,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Statistic:
+    """One result of a reduction. Top-k has two, which the compiler takes from the same pass over the elements."""
+
     name: str
-    meaning: Callable[[torch.Tensor], torch.Tensor]  # over the last dimension
+    meaning: Callable[..., torch.Tensor] = field(compare=False)  # of its operands, over their last dimension
+    kind: Kind = "float"
+    shape: Shape = ()  # of each result: one number, or else a list of so many
+    options: tuple[int, ...] = ()  # constants for the compiler's steps
+    takes: Kind = "float"
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,7 +232,12 @@ class Reduction:
     statistic: Statistic
     axis: Literal["row", "column", "group", "vector"]
     value: Node
-    span: int  # how many elements each result covers
+    span: int  # how many elements each result covers; a row's last group may have fewer
+    payload: tuple[Node, ...] = ()  # further operands, each with an element for each of the value's
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.value, *self.payload
 
 
 @dataclass(frozen=True)
@@ -314,7 +330,7 @@ class Block:
 
     @property
     def results(self) -> list[Node]:
-        return [store.value for store in self.stores] + [reduction.value for reduction in self.reductions]
+        return [store.value for store in self.stores] + [node for each in self.reductions for node in each.operands]
 
     @property
     def reads(self) -> list[View]:

@@ -16,6 +16,7 @@ from coda_agent.primitives.values import Misuse
 MAX_SPAN = 256  # the widest head or group that a tile holds whole
 MAX_SCALE = 4
 _HINT = "`store` the value, and go on in a `tiles` block."
+_MISALIGNED = "these values come from heads or groups that do not line up in one tile"
 
 
 def is_power_of_two(number: int | Fraction) -> bool:
@@ -65,11 +66,15 @@ class Placement:
             raise Misuse(f"a value of {node.width} columns does not line up with a block of {self.width}", _HINT, node)
         return Lanes(ratio, int(period))
 
+    def width_of(self, lanes: Lanes) -> int:
+        """The columns of a value in these lanes. A last group counts even if it is short."""
+        return ceil_div(self.width * lanes.columns(self.least_chunk), self.accumulator.columns(self.least_chunk))
+
     def of_operands(self, node: Node) -> Lanes:
         """The lanes that its operands share."""
         met = {self.anchored[operand] for operand in node.operands if operand in self.anchored}
         if len(met) > 1:
-            raise Misuse("these values come from heads or groups that do not line up in one tile", _HINT, node)
+            raise Misuse(_MISALIGNED, _HINT, node)
         return met.pop() if met else self.of(node.operands[0])
 
     def hold(self, node: Node, lanes: Lanes, columns: int) -> int:
@@ -85,8 +90,9 @@ def place(block: Block) -> Placement:
     try:
         return _place(block, 1)
     except Misuse:
-        for period in range(min(block.width, MAX_SPAN), 2, -1):
-            if block.width % period == 0 and not is_power_of_two(period):
+        # Only a short last group needs a period that does not divide the width.
+        for period in sorted(range(MAX_SPAN, 2, -1), key=lambda period: block.width % period > 0):
+            if not is_power_of_two(period):
                 with suppress(Misuse):
                     return _place(block, period)
         raise
@@ -105,4 +111,10 @@ def _place(block: Block, period: int) -> Placement:
             anchored[node] = placement.of_operands(node)
     for node in block.results:
         placement.hold(node, placement.of(node), placement.of(node).period)
+    for reduction in block.reductions:
+        if len({placement.of(node) for node in reduction.operands}) > 1:
+            raise Misuse(_MISALIGNED, _HINT, reduction.value)
+    for node, lanes in anchored.items():
+        if node.width != placement.width_of(lanes):
+            raise Misuse("statistics of groups cannot be joined where the last group is short", _HINT, node)
     return placement

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from coda_agent.primitives import ir, maps
 from coda_agent.primitives.builder import Builder
+from coda_agent.primitives.groups import group_count
 from coda_agent.primitives.ir import Block, IndexCheck, Node, Scalar, Vector, View
 from coda_agent.primitives.registry import primitive
 from coda_agent.primitives.sizes import formula_of
@@ -94,16 +96,19 @@ def per_column(build: Builder, v: Any) -> Node:
 
 @primitive("vectors")
 def per_group(build: Builder, v: Any, width: Any = None) -> Node:
-    """`v`, [rows, groups] or [groups], each entry covering `width` adjacent columns: by default, an equal share."""
+    """`v`, [rows, groups] or [groups], each entry covering `width` adjacent columns: by default, an equal share.
+    Given a `width`, the last group may be short."""
 
     def load(view: View, block: Block) -> Node:
         groups = view.shape[-1] if view.shape else 1
         by_row = len(view.shape) > 1
         matrix = by_rows(view, block, groups) if by_row else view.then("reshape", (1, groups))
-        if matrix is None or not groups or (width is None and block.width % groups):
+        if matrix is None or (width is None and (not groups or block.width % groups)):
             raise Misuse(f"{{it}} is {view}, but this block is {[*block.row_shape, block.width]}", "", v)
-        columns = block.width if width is None else groups * whole_number(width, "a group's width", least=1)
-        return build.node(ir.LOAD_GROUPS, (), build.tile_type(ir.kind_of(view.dtype), by_row, columns), matrix)
+        span = block.width // groups if width is None else whole_number(width, "a group's width", least=1)
+        columns = block.width if not span or group_count(block.width, span) == groups else groups * span
+        type = replace(build.tile_type(ir.kind_of(view.dtype), by_row, columns), span=span or 1)
+        return build.node(ir.LOAD_GROUPS, (), type, matrix)
 
     return _load(build, v, "per_group", load)
 

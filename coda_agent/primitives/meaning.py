@@ -9,6 +9,7 @@ from torch import Tensor
 
 from coda_agent.primitives import ir
 from coda_agent.primitives.builder import repeat_to
+from coda_agent.primitives.groups import of_groups, over_groups
 from coda_agent.primitives.ir import Argument, Block, Buffer, IndexCheck, Node, Program, Reduction, Store, Tile, View
 from coda_agent.primitives.maps import CAST, EXACT_DTYPES
 
@@ -92,7 +93,7 @@ class _Machine:
             if node.view and node.view.buffer.computed:
                 inputs.append(node.view.buffer.computed)
             if node.op is ir.REDUCED and node.attribute.axis == "vector":
-                inputs.append(node.attribute.value)
+                inputs += node.attribute.operands
             if missing := [operand for operand in inputs if operand not in self.vectors]:
                 stack += missing
             elif stack.pop() not in self.vectors:
@@ -110,11 +111,11 @@ class _Machine:
                 if not uses[operand]:
                     del values[operand]  # a tile here is the whole matrix, in fp64
         for reduction in block.reductions:
-            tile = values[reduction.value].expand(block.rows, -1)
-            tile = tile.T if reduction.axis == "column" else tile
+            statistic, tiles = reduction.statistic, [values[node].expand(block.rows, -1) for node in reduction.operands]
             if reduction.axis == "group":
-                tile = tile.unflatten(1, (tile.shape[1] // reduction.span, reduction.span))
-            self.reduced[reduction] = reduction.statistic.meaning(tile)
+                self.reduced[reduction] = of_groups(statistic, reduction.span, tiles)
+            else:
+                self.reduced[reduction] = statistic.meaning(*(t.T if reduction.axis == "column" else t for t in tiles))
         for store in block.stores:
             self.write(store, values[store.value].expand(store.target.shape))
 
@@ -150,8 +151,8 @@ class _Machine:
             number = self.arguments[attribute] if op is ir.SCALAR_ARGUMENT else attribute
             return torch.tensor(number, dtype=self.dtypes[node.kind], device=self.device)
         if op is ir.REDUCED:
-            finished = attribute.statistic.meaning(operands[0].flatten()) if operands else self.reduced[attribute]
-            return finished.reshape(node.shape)
+            finished = attribute.statistic.meaning(*map(torch.flatten, operands)) if operands else None
+            return (self.reduced[attribute] if finished is None else finished).reshape(node.shape)
         if op is ir.LOAD and operands:
             table = self.read(attribute)
             rows = operands[0].flatten().clamp(0, len(table))  # a bad position finds a blank row, and is reported later
@@ -159,7 +160,7 @@ class _Machine:
         if op in (ir.READ, ir.LOAD):
             return self.read(attribute)
         if op is ir.LOAD_GROUPS:
-            return self.read(attribute).repeat_interleave((node.width or 0) // attribute.shape[1], 1)
+            return over_groups(self.read(attribute), node.span, node.width or 0)
         if op is ir.COLUMN_INDEX:
             return torch.arange(node.width or 0, device=self.device)[None]
         if op is ir.ROW_INDEX and block:

@@ -8,6 +8,7 @@ import torch
 
 from coda_agent.primitives import ir
 from coda_agent.primitives.builder import Builder
+from coda_agent.primitives.groups import group_count
 from coda_agent.primitives.ir import Block, Buffer, Node, Program, Tile, View
 from coda_agent.primitives.lanes import place
 from coda_agent.primitives.syntax import Syntax
@@ -32,7 +33,7 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
                 if node.op is ir.REDUCED and isinstance(node.attribute.value.type, Tile):
                     build.blocks[node.attribute.value.type.block].reductions.append(node.attribute)
                 elif node.op is ir.REDUCED:
-                    pending.append(node.attribute.value)
+                    pending += node.attribute.operands
 
     need([*outputs, *(check.indices for check in build.checks)])
     for block in reversed(build.blocks):
@@ -45,7 +46,7 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
             place(block)
         except Misuse as misuse:
             raise syntax.error_at(misuse.culprit.line, misuse.cause, misuse.hint) from None
-    _check_vector_reads(blocks, [node for node in vectors if node.op is ir.READ], syntax)
+    _check_vector_reads(blocks, list(vectors), syntax)
     return Program(blocks, tuple(outputs), tuple(build.checks), tuple(build.guards), tuple(build.branches.items()))
 
 
@@ -76,16 +77,17 @@ def _may_overlap(first: View, second: View) -> bool:
     return True
 
 
-def _check_vector_reads(blocks: Sequence[Block], reads: Sequence[Node], syntax: Syntax) -> None:
+def _check_vector_reads(blocks: Sequence[Block], vectors: Sequence[Node], syntax: Syntax) -> None:
     statistics = {block.rows for block in blocks} | {
-        block.rows * (reduction.value.width or 0) // reduction.span
+        block.rows * group_count(reduction.value.width or 0, reduction.span)
         for block in blocks
         for reduction in block.reductions
         if reduction.axis == "group"
     }
+    statistics |= {math.prod(node.shape) for node in vectors if node.op is ir.REDUCED}
     last_write = {store.target.buffer: block.line for block in blocks for store in block.stores}
     writes = [store.target.buffer for block in blocks for store in block.stores]
-    for node in reads:
+    for node in (node for node in vectors if node.op is ir.READ):
         view: View = node.attribute
         unexpanded = View(view.buffer, (), tuple(takewhile(lambda step: step[0] != "expand", view.steps)))
         size = min(math.prod(view.shape), unexpanded.of(torch.empty(view.buffer.shape, device="meta")).numel())
