@@ -7,7 +7,7 @@ inputs:
   weight: {type: "bf16[N, K]", values: weight}
   lora_a: {type: "bf16[R, K]", values: weight}
   lora_b: {type: "bf16[N, R]", values: weight}
-  seed: {type: "int64[1]", values: {below: 1000000}}
+  seed: {type: "int64[]", values: seed}
   p: 0.05
   scaling: 2.0
 reference: |

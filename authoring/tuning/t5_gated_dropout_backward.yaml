@@ -7,7 +7,7 @@ inputs:
   wi_0: {type: "bf16[H, D]", values: weight}
   wi_1: {type: "bf16[H, D]", values: weight}
   wo: {type: "bf16[D, H]", values: weight}
-  seed: {type: "int64[1]", values: {below: 1000000}}
+  seed: {type: "int64[]", values: seed}
   p: 0.1
 reference: |
   def reference(x, wi_0, wi_1, wo, seed, p):
