@@ -47,14 +47,17 @@ class Kept(Rule):
     def source(self, epilogue: Epilogue, node: Node, frame: Frame) -> str:
         seed, p = (epilogue.within(operand, frame) for operand in node.operands)
         keys = epilogue.name(epilogue.before, "keys", f"arithmetic.dropout_keys({seed}, {p})", node.line)
-        rows, columns, (height, width) = epilogue.rows(frame), epilogue.columns(frame), node.attribute
-        # In rows of an even width, two adjacent columns have one counter, and a thread that holds both hashes it once.
-        step = 2 - width % 2
-        pitch = epilogue.parameters.add(node, "pitch", "i32" if height * width < 2**31 else "i64", width // step)
-        start = epilogue.name(epilogue.before, "start", f"({rows} * {pitch})[:, None]", node.line)
-        if step == 2:
-            return f"arithmetic.kept_half({keys}, {start} + ({columns} >> 1)[None, :], {columns}[None, :])"
-        return f"arithmetic.kept({keys}, {start} + {columns}[None, :])"
+        (height, width), held = node.attribute, epilogue.count(frame)
+        # Two adjacent columns share a counter. Where LLVM can see that, a thread that holds both hashes it once.
+        step = 2 if width % 2 == held % 2 == 0 and frame.lanes.period == 1 else 1
+        pitch = epilogue.parameters.add(
+            (node, step), "pitch", "i32" if height * width < 2**31 else "i64", width // step
+        )
+        start = epilogue.name(epilogue.before, "start", f"({epilogue.rows(frame)} * {pitch})[:, None]", node.line)
+        if step == 1:
+            return f"arithmetic.kept({keys}, {start} + {epilogue.columns(frame)}[None, :])"
+        lanes = f"{epilogue.lanes(frame)}[None, :]"
+        return f"arithmetic.kept_half({keys}, {start} + strip * {held // 2} + ({lanes} >> 1), {lanes})"
 
 
 @lowers(WIDEN)
