@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from coda_agent.primitives import maps
+from coda_agent.primitives import blocks, maps
 from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.groups import GROUP, group_count
 from coda_agent.primitives.ir import Kind, Node, Reduction, Statistic, Tile, Vector
@@ -96,6 +96,11 @@ def _define(name: str, rule: Callable[..., Any], doc: str = "", operands: Sequen
 
     def form(axis: str, title: str, names: Sequence[str], elements: Callable[..., Elements]) -> None:
         def apply(build: Builder, *arguments: Any) -> Any:
+            if axis != "vector" and not build.open:
+                tiles = blocks.open_block(build, blocks.tiles(build, *arguments[: len(operands)]))
+                result = apply(build, *tiles, *arguments[len(operands) :])
+                build.open = False
+                return result
             return rule(elements(build, title, *arguments[: len(names)]), *arguments[len(names) :])
 
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]

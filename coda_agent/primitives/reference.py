@@ -26,7 +26,10 @@ FAMILIES = {
         f"and `& | ~` on conditions. Constants and dtypes: {', '.join(f'`{name}`' for name in CONSTANTS)}."
     ),
     "pairs": "",
-    "reductions": "",
+    "reductions": (
+        "Outside a block, a `row_`, `column_` or `group_` reduction takes a tensor, and is a `tiles` block of its own. "
+        "So `row_sum(v)` sums a [B, T] statistic over each sequence."
+    ),
     "between blocks": (
         "Between blocks there is fp32 arithmetic on vectors and scalars, never on matrices. Tensors in memory have "
         f"views: slices, {', '.join(f'`.{name}`' for name in views.ATTRIBUTES)}, "

@@ -68,3 +68,27 @@ def test_per_group_covers_any_value_that_has_so_many_groups(width):
 def test_a_reduction_that_cannot_be_says_why(expression, width, cause):
     with pytest.raises(ProgramError, match=cause):
         results(expression, torch.ones(2, width))
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("row_sum(2 * s)", lambda s: (2 * s).sum(1)),
+        ("column_max(s)", lambda s: s.amax(0)),
+        ("group_mean(s, 2) + 1", lambda s: s.view(3, 2, 2).mean(2) + 1),
+        ("row_expectation(s, -s)", lambda s: (s.softmax(1) * -s).sum(1)),
+        ("row_topk(s.T, 2)[1]", lambda s: s.T.topk(2).indices),
+    ],
+)
+def test_a_reduction_between_blocks_is_a_block_of_its_own(expression, expected):
+    x = torch.randn(3, 4, 5)
+    source = f"def kernel(x):\n    with tiles(x) as t:\n        s = row_sum(t)\n    return {expression}"
+    program = verify(parse(source), [x])
+    assert program.passes == 2
+    torch.testing.assert_close(meaning(program, [x])[0], expected(x.double().sum(2)))
+
+
+def test_a_reduction_of_a_tile_whose_block_has_ended_is_refused():
+    source = "def kernel(x):\n    with tiles(x) as t:\n        y = store(t)\n    return row_sum(t)"
+    with pytest.raises(ProgramError, match="`t` lived on chip, in a block that has ended"):
+        verify(parse(source), [torch.ones(3, 4)])
