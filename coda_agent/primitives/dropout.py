@@ -23,24 +23,26 @@ from coda_agent.primitives.values import Misuse, describe, number_of
 
 # Each is odd, and below 2^31 so that its product with a 32-bit word fits PyTorch's int64.
 LOW_STEP, HIGH_STEP = 0x61C88647, 0x3C6EF35F  # what the counter's two words are multiplied by
-FIRST_FACTOR, SECOND_FACTOR = 0x21F0AAAD, 0x735A2D97  # from the search of Wellons's hash prospector
+FIRST_FACTOR, SECOND_FACTOR = 0x735A2D97, 0x53C5CA59
 LEVELS = 1 << 16
 _WORD = 0xFFFFFFFF
 _RANGE = "dropout's `p` must be from 0 to 1"
 
 
-def _mix(word: Tensor, key: Tensor | int) -> Tensor:
-    word = (word ^ (word >> 16) ^ key) * FIRST_FACTOR & _WORD
-    word = (word ^ (word >> 15)) * SECOND_FACTOR & _WORD
-    return word ^ (word >> 15)
+def _mix(left: Tensor, right: Tensor) -> Tensor:
+    """Three Feistel rounds like those of Philox (Salmon et al., 2011), each one wide product and one xor."""
+    for factor in (FIRST_FACTOR, SECOND_FACTOR, FIRST_FACTOR):
+        product = left * factor
+        left, right = (product >> 32) ^ right, product & _WORD
+    return left ^ right
 
 
 def kept(index: Tensor, p: float, seed: Tensor) -> Tensor:
     """Whether the elements at these flat indices are kept."""
     seed = seed.reshape(()).long()
-    upper = (seed >> 32) & _WORD
-    offset = _mix(seed & _WORD, _mix(upper, LOW_STEP))
-    key = _mix(upper, offset)
+    lower, upper = seed & _WORD, (seed >> 32) & _WORD
+    offset = _mix(lower ^ HIGH_STEP, upper)
+    key = _mix(offset ^ upper, lower)
     low = (((index >> 1) & _WORD) * LOW_STEP + offset) & _WORD
     word = _mix(low, ((index >> 33) * HIGH_STEP + key) & _WORD)
     threshold = math.ceil(ctypes.c_float(p).value * LEVELS - 0.5)  # kernels get `p` in fp32

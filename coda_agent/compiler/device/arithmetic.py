@@ -257,18 +257,25 @@ def erf(x):
 
 
 @triton.jit
-def mix(word, key):
-    word = (word ^ (word >> 16) ^ key) * FIRST_FACTOR
-    word = (word ^ (word >> 15)) * SECOND_FACTOR
-    return word ^ (word >> 15)
+def feistel(left, right, FACTOR: tl.constexpr):
+    product = left.to(tl.uint64) * FACTOR
+    return (product >> 32).to(tl.uint32) ^ right, product.to(tl.uint32)
+
+
+@triton.jit
+def mix(left, right):
+    left, right = feistel(left, right, FIRST_FACTOR)
+    left, right = feistel(left, right, SECOND_FACTOR)
+    left, right = feistel(left, right, FIRST_FACTOR)
+    return left ^ right
 
 
 @triton.jit
 def dropout_keys(seed, p):
     """The part of dropout's generator that all elements share. `primitives/dropout.py` defines the generator."""
-    upper = (seed.to(tl.int64) >> 32).to(tl.uint32)
-    offset = mix(seed.to(tl.uint32), mix(upper, LOW_STEP))
-    return offset, mix(upper, offset), tl.ceil(p * 65536.0 - 0.5).to(tl.uint32)
+    lower, upper = seed.to(tl.uint32), (seed.to(tl.int64) >> 32).to(tl.uint32)
+    offset = mix(lower ^ HIGH_STEP, upper)
+    return offset, mix(offset ^ upper, lower), tl.ceil(p * 65536.0 - 0.5).to(tl.uint32)
 
 
 @triton.jit
@@ -281,7 +288,7 @@ def kept_half(keys, counter, side):
     return tl.where(side & 1 == 0, word & 0xFFFF, word >> 16) >= threshold
 
 
-@instructions(alu=7)
+@instructions(alu=6)
 @triton.jit
 def kept(keys, index):
     return kept_half(keys, index >> 1, index)
