@@ -23,7 +23,8 @@ from coda_agent.runs.export import Solved, module_source
 from coda_agent.tasks import Task, builtin_solution, draw, load_task, parse_task
 
 WIDTH, TOKENS, NEW_TOKENS = 512, 256, (129, 160, 200, 255, 248)  # these are all in one size class
-ROUNDS, CALLS = 15, 20
+# The first calls after a pause are slower, so a round is long, and many calls go before the first.
+ROUNDS, CALLS, WARM_UP = 25, 200, 3000
 
 _AFTER_ATTENTION = """
 name: after_attention
@@ -122,5 +123,6 @@ def _row(name: str, clock: HostClock) -> Row:
 
 
 def _steady(run: Run, clock: HostClock) -> float:
+    clock.seconds(run, WARM_UP)
     (timing,) = race({"": run}, clock, burst=1, rounds=ROUNDS, calls=CALLS, most_replays=1, ungraphed=[""]).values()
     return timing.us

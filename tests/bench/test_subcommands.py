@@ -48,7 +48,7 @@ def bench(cli, monkeypatch, tmp_path):
     return run
 
 
-HOST = {"WIDTH": 64, "TOKENS": 8, "NEW_TOKENS": [7], "ROUNDS": 1, "CALLS": 1}
+HOST = {"WIDTH": 64, "TOKENS": 8, "NEW_TOKENS": [7], "ROUNDS": 1, "CALLS": 1, "WARM_UP": 1}
 
 
 @pytest.mark.slow
