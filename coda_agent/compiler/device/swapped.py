@@ -8,9 +8,9 @@ adds nothing. `depth` is K, or None where the steps divide it.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from coda_agent.compiler.device import widening
+from coda_agent.compiler.device import marks, widening
 from coda_agent.compiler.device.hopper import await_all, product_layout
 from coda_agent.compiler.device.versions import barrier
 from coda_agent.compiler.device.widening import BLOCK
@@ -132,6 +132,50 @@ def release(IN_FLIGHT: gl.constexpr):
 def drain():
     """After this the rings' memory may have other uses."""
     async_copy.wait_group(0)
+    barrier()
+
+
+@gluon.jit
+def claim(ring, step):
+    """A producer's slot for this step. A warp frees it as it ends the step after the slot's last."""
+    _, empty = ring
+    mbarrier.wait(empty.index((step + 1) % empty.shape[0]), (step + 1) // empty.shape[0] & 1 ^ 1)
+    return step % empty.shape[0]
+
+
+@gluon.jit
+def announce(ring, slot):
+    """Each of the producer's threads arrives once its copies have landed."""
+    full, _ = ring
+    async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def take(ring, step):
+    """A consumer's slot. Until `give_back` no warp waits for another, so one warpgroup widens while one multiplies."""
+    full, _ = ring
+    marks.begin("warp_by_warp", 0)
+    mbarrier.wait(full.index(step % full.shape[0]), step // full.shape[0] & 1)
+    return step % full.shape[0]
+
+
+@gluon.jit
+def give_back(ring, slot, IN_FLIGHT: gl.constexpr):
+    """Says that the step before is done with. This step's IN_FLIGHT products keep running."""
+    _, empty = ring
+    await_products(IN_FLIGHT)
+    mbarrier.arrive(empty.index(slot))
+    marks.end()
+
+
+@gluon.jit
+def retire(ring):
+    """A barrier's memory may have other uses only once it is invalidated."""
+    full, empty = ring
+    STAGES: gl.constexpr = full.shape[0]
+    for index in gl.static_range(STAGES):
+        mbarrier.invalidate(full.index(index))
+        mbarrier.invalidate(empty.index(index))
     barrier()
 
 

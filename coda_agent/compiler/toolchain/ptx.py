@@ -70,6 +70,16 @@ def _arrive_everywhere(code: str, size: int) -> str:
     return _replaced(_ARRIVE, lambda arrive: "\n".join(_arrive_at(rank, arrive, "") for rank in range(size)), code)
 
 
+def _warp_by_warp(code: str, _: int) -> str:
+    """Triton makes all the warps meet, and one thread arrive for them. Here none meet, and each arrives for itself."""
+
+    def by_first_lane(arrive: re.Match[str]) -> str:
+        first = ".reg .b32 lane; .reg .pred first; mov.u32 lane, %laneid; setp.eq.u32 first, lane, 0;"
+        return f"{{ {first} @first mbarrier.arrive.shared::cta.b64 _, [{arrive[2]}]; }}"
+
+    return _replaced(_ARRIVE, by_first_lane, re.sub(r"\bbar(rier)?(\.cta)?\.sync[^;]*;", "", code))
+
+
 def _publish(code: str, rank: int) -> str:
     """An arrival at another thread block's barrier, after which that block may read what this one wrote."""
     return _replaced(_ARRIVE, lambda arrive: _arrive_at(rank, arrive, ".release.cluster"), code)
@@ -120,5 +130,6 @@ def _replaced(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], s
 
 
 _RULES = {
-    rule.__name__.lstrip("_"): rule for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _one_wgmma)
+    rule.__name__.lstrip("_"): rule
+    for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _one_wgmma, _warp_by_warp)
 }

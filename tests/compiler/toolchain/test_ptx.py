@@ -45,6 +45,12 @@ def test_only_a_marked_load_is_multicast():
     assert rewrite(LOAD) == LOAD
 
 
+def test_marked_warps_meet_at_no_barrier_and_each_arrives_for_itself():
+    code = "bar.sync 0, 256;\n@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];"
+    ptx = rewrite(marked("warp_by_warp", 0, code) + "bar.sync 1;")
+    assert ptx.count("bar.sync") == 1 and "@%p1" not in ptx and "%laneid" in ptx and "_, [%r1];" in ptx
+
+
 @pytest.mark.parametrize("rule", ["multicast", "arrive_everywhere", "publish", "one_wgmma"])
 def test_a_mark_without_its_instruction_is_an_error(rule):
     with pytest.raises(CompilerError, match="bug in coda-agent"):

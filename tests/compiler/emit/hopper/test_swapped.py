@@ -146,6 +146,31 @@ def test_every_tiling_computes_the_meaning(name, tiling):
     check(case.source, case.arguments(SIZES, DTYPES[tiling % 2], "cuda"), TILINGS[tiling])
 
 
+def fed_plans(source, arguments):
+    return {at: plan for at, some in enumerate(candidates(source, arguments)) for plan in some if plan.fed}
+
+
+def test_consumers_that_a_producer_feeds_never_wait_for_each_other_between_steps():
+    source, arguments = ALL_CASES["int4"].source, [meta(1000, 4096), quantize(meta(8192, 4096), "int4")]
+    executable = lower(verify(parse(source), arguments), arguments, H100, plans=fed_plans(source, arguments))
+    (resources,), ptx = executable.resources(), executable.compiled()[0].asm["ptx"]
+    assert executable.plans[0].fed and (resources.spill_bytes, resources.serialized_wgmma) == (0, False)
+    start = ptx.rindex("mbarrier.try_wait", 0, ptx.index("wgmma.mma_async"))
+    assert "bar.sync" not in ptx[start : ptx.index("mbarrier.arrive", start)]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("depth", [40, 1096])
+@pytest.mark.parametrize("name", ["int4", "int4_in_small_groups", "int8", "fp8", "quantized_batches"])
+def test_a_plan_with_a_producer_computes_the_meaning_and_repeats(name, depth):
+    case = ALL_CASES[name]
+    arguments = case.arguments(SIZES | {"M": 300, "K": depth}, DTYPES[depth < 64], "cuda")
+    executable = assert_matches_meaning(case.source, arguments, plans=fed_plans(case.source, arguments))
+    assert executable.plans[0].fed
+    first, *others = (executable.run(arguments)[0] for _ in range(20))
+    assert all(torch.equal(first, other) for other in others)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_every_epilogue_computes_the_meaning(name):

@@ -19,15 +19,17 @@ from coda_agent.primitives.lanes import ceil_div
 from coda_agent.primitives.mainloops import Product
 
 VECTOR = 4  # adjacent columns that a thread has in the epilogue: 16 bytes of a staged product
+# For each thread: an even share among three warpgroups, and what a producer keeps of that.
+REGISTERS_AT_LAUNCH, PRODUCER_REGISTERS = 168, 56
 
 
 def emit(work: Workload, plan: Plan) -> Emitted:
     writer = _Writer(work, plan)
     code, parameters = writer.kernel(), writer.parameters
     imports = GLUON_IMPORTS.format("async_copy", ", ".join(code.mentions(DEVICE_MODULES)))
-    pieces = [imports, code.as_function("@gluon.jit", "kernel", parameters.names)]
+    pieces = [imports, *writer.roles, code.as_function("@gluon.jit", "kernel", parameters.names)]
     options = {"num_warps": plan.warps, "launch_pdl": True}
-    if limit := geometry.register_limit(work, plan):
+    if limit := REGISTERS_AT_LAUNCH if plan.fed else geometry.register_limit(work, plan):
         options["maxnreg"] = limit
     return parameters.emitted(pieces, writer.grid, writer.epilogue.inferred, **options)
 
@@ -47,6 +49,7 @@ class _Writer:
         self.parameters, self.route = self.epilogue.parameters, self.epilogue.route
         self.grid = self.block.batch * self.epilogue.row_tiles * self.epilogue.column_tiles * plan.split_k
         self.accumulators = range(self.block.accumulator_count)
+        self.roles: list[str] = []  # the producer's function and the consumers', if the plan has those
         self.every_slab = work.reduces_columns  # even one with no rows then has partials to write
 
     def kernel(self) -> Code:
@@ -75,7 +78,7 @@ class _Writer:
         code.add(f"tile, share = gl.program_id(0) // {plan.split_k}, gl.program_id(0) % {plan.split_k}")
         code.add(f"batch, row_tile, column_tile = {place}")
         code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
-        rows = f"row + swapped.operand_rows({plan.tile_m}, {plan.tile_k})"
+        rows = self.rows()
         code.add("overlap.wait_for_previous()")
         if not route:
             code.add(f"size, rows = gl.minimum(M - row, {plan.tile_m}), {rows}")
@@ -87,9 +90,14 @@ class _Writer:
             with code.under("if size == 0"):
                 code.add("return")
 
+    def rows(self) -> str:
+        return f"row + swapped.operand_rows({self.plan.tile_m}, {self.plan.tile_k})"
+
     def multiply(self, number: int, loop: Loop) -> None:
         plan, code = self.plan, self.code
         steps = self.parameters.size(f"steps{number}", ceil_div(loop.depth, plan.tile_k))
+        if plan.fed:
+            return self.fed_steps(loop, steps)
         code.add(f"first, last = {steps} * share // {plan.split_k}, {steps} * (share + 1) // {plan.split_k}")
         # If a path with no steps reached the last wait, ptxas would serialize every product.
         with code.under("if (first < last) & (size > 0)" if self.route and self.every_slab else "if first < last"):
@@ -124,6 +132,37 @@ class _Writer:
         for index in loop.rights:
             code.add(f"product{index} = swapped.finish(running{index})")
         code.add("swapped.drain()")
+
+    def fed_steps(self, loop: Loop, steps: str) -> None:
+        """A producer fills the rings, so that the consumers only widen and multiply, each warpgroup at its own pace."""
+        plan, code, produce, consume = self.plan, self.code, Code(), Code()
+        operands = Operands(self.work, plan, loop, self.parameters)
+        produce.add(f"rows = {self.rows()}")
+        produce.extend(operands.setup)
+        with produce.under(f"for step in range({steps})"):
+            for line in ("slot = swapped.claim(ring, step)", *operands.fetches("slot", "step")):
+                produce.add(line)
+            produce.add("swapped.announce(ring, slot)")
+        consume.add(f"gl.assume({steps} > 0)")
+        for index in loop.rights:
+            consume.add(f"running{index} = swapped.start(product{index})")
+        with consume.under(f"for step in range({steps})"):
+            consume.add("slot = swapped.take(ring, step)")
+            for line in (*operands.loads, *operands.products):
+                consume.add(line, self.block.line)
+            consume.add(f"swapped.give_back(ring, slot, {geometry.operand_count(loop, plan)})")
+        consume.add(f"return ({''.join(f'swapped.finish(running{index}), ' for index in loop.rights)})")
+
+        products = [f"product{index}" for index in loop.rights]
+        names = ["ring", *operands.ring_names, *products, "batch", "row", "column", *self.parameters.names]
+        calls = []
+        for name, body in (("consume", consume), ("produce", produce)):
+            self.roles.append(body.as_function("@gluon.jit", name, body.mentions(names)))
+            calls.append(f"({name}, ({', '.join(body.mentions(names))}))")
+        code.extend(operands.rings)
+        code.add(f"ring = hopper.barriers({plan.stages}, 128), hopper.barriers({plan.stages}, {plan.warps})")
+        code.add(f"{', '.join(products)}, = gl.warp_specialize([{', '.join(calls)}], [4], [{PRODUCER_REGISTERS}])")
+        code.add("swapped.retire(ring)")
 
     def each_slab(self) -> None:
         plan, code, epilogue = self.plan, self.code, self.epilogue

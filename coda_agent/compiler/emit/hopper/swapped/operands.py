@@ -17,6 +17,8 @@ class Operands:
     def __init__(self, work: Workload, plan: Plan, loop: Loop, parameters: Parameters) -> None:
         self.block, self.experts, self.plan, self.parameters = work.block, work.experts, plan, parameters
         self.setup = Code()  # before the loop
+        self.rings = Code() if plan.fed else self.setup  # a producer shares them, and has the rest to itself
+        self.ring_names: list[str] = []
         self.loads: list[str] = []  # in each step, from shared memory
         self.products: list[str] = []  # and then
         self._fetches: list[tuple[str, str, str]] = []  # a device function, its ring, and its other arguments
@@ -33,20 +35,19 @@ class Operands:
     def fetches(self, slot: str, step: str) -> list[str]:
         return [f"swapped.{name}({ring}, {slot}, {step}, {self.depth}, {rest})" for name, ring, rest in self._fetches]
 
-    def _define(self, stem: str, expression: str) -> str:
-        name = self.parameters.fresh(stem)
-        self.setup.add(f"{name} = {expression}")
-        return name
-
     def _ring(self, stem: str, dtype: str, rows: int, columns: int, swizzled: bool = False) -> str:
         function = "operand_ring" if swizzled else "plain_ring"
-        return self._define(stem, f"swapped.{function}({dtype}, {self.plan.stages}, {rows}, {columns})")
+        self.ring_names.append(name := self.parameters.fresh(stem))
+        self.rings.add(f"{name} = swapped.{function}({dtype}, {self.plan.stages}, {rows}, {columns})")
+        return name
 
     def _start(self, stem: str, tensor: Strided, rows: str) -> str:
         """The address of some rows of this tile's matrix, among a tensor's [matrices, rows, K]."""
         tensor = _tidy(tensor)
         matrix = None if not tensor.strides[0] else "expert" if self.experts else "batch"
-        return self._define("start", self.parameters.address(stem, tensor, matrix, rows, None))
+        address, name = self.parameters.address(stem, tensor, matrix, rows, None), self.parameters.fresh("start")
+        self.setup.add(f"{name} = {address}")
+        return name
 
     def _left(self, left: Strided) -> None:
         rows, sharers = "rows", self.block.height // left.shape[1]
