@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from coda_agent.compiler.emit import realigning, routing, traffic, vectors
+from coda_agent.compiler.emit import cublas, realigning, routing, traffic, vectors
 from coda_agent.compiler.emit.hopper.dense.emitter import DENSE
 from coda_agent.compiler.emit.hopper.swapped.emitter import SWAPPED
 from coda_agent.compiler.emit.kernels import KernelKind
@@ -32,8 +32,8 @@ KERNELS = HOPPER | {"portable": PORTABLE}
 class Launch:
     line: int
     kind: Literal["gemm", "tiles", "combine", "route", "vector", "copy"]
-    backend: Literal["hopper", "portable", "torch"]
-    work: Emitted | Copy
+    backend: Literal["hopper", "portable", "cublas", "torch"]
+    work: Emitted | cublas.Gemm | Copy
     bytes: int  # the least that it must read and write
     dtype: torch.dtype
     block: int | None = None  # its index in the program
@@ -93,10 +93,11 @@ def candidate_plans(
         raise InputError(f"there is no back end {backend!r}: choose 'hopper' or 'portable'")
     memory, plans = Memory(arguments), []
     for index, block in enumerate(program.blocks):
-        if fixed and index in fixed:
+        work = Workload(block, memory, target)
+        # Within a size class a program may branch to another epilogue, which cuBLAS would lack.
+        if fixed and index in fixed and (fixed[index] != cublas.PLAN or cublas.suits(work)):
             plans.append([fixed[index]])
             continue
-        work = Workload(block, memory, target)
         kind, reason = _on_hopper(work)
         if kind and reason and backend == "hopper":
             raise _refusal(work, reason)
@@ -168,7 +169,7 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
         memory.copies.clear()
         memory.unaligned.clear()
         memory.unsorted.clear()
-        if isinstance(launch.work, Emitted) and launch.work.grid:
+        if not isinstance(launch.work, Emitted) or launch.work.grid:
             launches.append(launch)
 
     def compute(views: Sequence[View]) -> None:
@@ -180,10 +181,15 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
     for index, block in enumerate(program.blocks):
         compute(block.reads)
         work, plan = Workload(block, memory, target), plans[index]
-        emitter, reason = _kernel_for(work, plan)
-        kernel = emitter.emit(work, plan)
+        kernel: Emitted | cublas.Gemm
+        if plan == cublas.PLAN:
+            kernel, reason = cublas.emit(work), ""
+            size, avoidable = kernel.left.bytes + kernel.right.bytes + kernel.out.bytes, 0
+        else:
+            emitter, reason = _kernel_for(work, plan)
+            kernel = emitter.emit(work, plan)
+            size, avoidable = traffic.of_block(work, kernel)
         flops = sum(2 * block.rows * block.width * term.left.shape[2] for term in block.terms)
-        size, avoidable = traffic.of_block(work, kernel)
         memory.forget_copies_of([store.target.buffer for store in block.stores])
         kind = block.mainloop.name
         add(Launch(block.line, kind, plan.backend, kernel, size, block.dtype, index, flops, plan, reason, avoidable))

@@ -14,11 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coda_agent.compiler.emit.cublas import Gemm
 from coda_agent.compiler.lowering import Lowered
 from coda_agent.compiler.memory import Copy, only_reshapes
+from coda_agent.compiler.runtime import cublas
 from coda_agent.compiler.runtime.indices import IndexChecks
 from coda_agent.compiler.runtime.launcher import Launcher, Values, allocator, caller_on, launcher
 from coda_agent.compiler.runtime.overlaps import OverlapChecker, check_apart
+from coda_agent.compiler.target import Target
+from coda_agent.compiler.toolchain.emitted import Emitted
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Argument, Shape, parts_of, quantization_of
 from coda_agent.primitives.meaning import check_guards
@@ -111,7 +115,7 @@ class _Runner:
         program, target, slots = executable.program, executable.target, executable.slots
         self.device, self.on_device = device, caller_on(target, device)
         self.steps = [
-            launch.work if isinstance(launch.work, Copy) else launcher(launch.work, compiled, target, device)
+            _step(launch.work, compiled, target, device)
             for launch, compiled in zip(executable.launches, executable.compiled(), strict=True)
         ]
         self.readers = [*map(_reader, arguments), *[Tensor.data_ptr] * len(executable.allocations)]
@@ -176,6 +180,12 @@ class _Runner:
                 slots[step.destination][..., : step.view.shape[-1]].copy_(step.view.of(slots[step.source].detach()))
             else:
                 step(values)
+
+
+def _step(work: Emitted | Gemm | Copy, compiled: Any, target: Target, device: torch.device) -> Launcher | Copy:
+    if isinstance(work, Emitted):
+        return launcher(work, compiled, target, device)
+    return work if isinstance(work, Copy) else cublas.launcher(work)
 
 
 def _reader(argument: Argument) -> Callable[[Any], Any]:

@@ -1,15 +1,17 @@
 """Times each block's candidate plans on the GPU, and remembers the fastest."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import torch
 import triton
 
+from coda_agent.compiler.emit import cublas
 from coda_agent.compiler.lowering import Launch, candidate_plans, lower_with, lower_within_budget
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.classes import block_class
+from coda_agent.compiler.plan.workload import Workload
+from coda_agent.compiler.runtime.cold import cold_sets, copy
 from coda_agent.compiler.runtime.executable import Executable, capturing, device_of
 from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.overlaps import check_distinct
@@ -26,7 +28,8 @@ ROUNDS, LAUNCHES_PER_GRAPH = 8, 4
 BURST, REPLAYS = 0.008, 20
 HOPELESS = 1.15  # a plan this much slower than the best, after one round, is timed no further
 PRIOR = 0.015  # the likeliest plan is kept unless another beats it by this much, since bursts differ by more
-METHOD = 2  # raise it when the choices that are already in users' caches should be made again
+COLD_BYTES = 128 << 20  # the most memory for copies of a block's inputs
+METHOD = 3  # raise it when the choices that are already in users' caches should be made again
 
 
 def lower(
@@ -42,6 +45,9 @@ def lower(
     candidates = candidate_plans(program, arguments, target, backend, plans)
     chosen = [some[0] for some in candidates]
     if tune and not target.interpreted:
+        for index, block in enumerate(program.blocks):
+            free = not backend and index not in (plans or ())
+            candidates[index] += [cublas.PLAN] * (free and cublas.suits(Workload(block, Memory(arguments), target)))
         chosen = _tuned(program, arguments, target, candidates)
     return Executable.of(lower_within_budget(program, arguments, target, chosen))
 
@@ -68,26 +74,29 @@ def _variants(
 def _tuned(program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]) -> list[Plan]:
     chosen = [some[0] for some in candidates]
     draft = lower_with(program, arguments, target, dict(enumerate(chosen)))
-    entries, untimed = {}, []
+    entries, untimed = {}, {}
     for launch in draft.launches:
         if launch.block is not None and len(candidates[launch.block]) > 1 and _worth_tuning(launch):
             sizes = block_class(program.blocks[launch.block], Memory(arguments))
             key = (launch.source, candidates[launch.block], sizes, target, triton.__version__, METHOD)
             entries[launch.block] = cache.entry("tuning", key, ".txt")
-            untimed += [] if cache.load(entries[launch.block]) else [launch.block]
+            untimed |= {} if cache.load(entries[launch.block]) else {launch.block: launch}
     device = device_of(arguments)
     if untimed and not capturing(device):
         trials = [some if index in untimed else some[:1] for index, some in enumerate(candidates)]
         variants = _variants(program, arguments, target, trials)
         with DeviceLock.of(device).exclusive():
             # A store into an argument must happen once, so the trials get copies.
-            scratch = [_copy(a) if index in program.mutated else a for index, a in enumerate(arguments)]
-            calls = [_block_calls(variant, scratch) for variant in variants]
-            for index in untimed:
-                rivals = [variant[index] for variant in calls[: len(candidates[index])]]
+            scratch = [copy(a) if index in program.mutated else a for index, a in enumerate(arguments)]
+            for index, launch in untimed.items():
+                read = {view.buffer.argument for view in program.blocks[index].reads}
+                sets = cold_sets(scratch, launch.bytes, read, COLD_BYTES) if launch.bytes < COLD_BYTES else [scratch]
+                rivals = [_block_calls(variant, index, sets) for variant in variants[: len(candidates[index])]]
                 cache.store(entries[index], str(_fastest(rivals, Clock(device))))
     for index, path in entries.items():
-        chosen[index] = candidates[index][int(cache.load(path) or 0)]
+        plan = candidates[index][int(cache.load(path) or 0)]
+        if plan != cublas.PLAN or not capturing(device):  # cuBLAS cannot start up during a capture
+            chosen[index] = plan
     return chosen
 
 
@@ -95,21 +104,18 @@ def _worth_tuning(launch: Launch) -> bool:
     return launch.flops >= LEAST_FLOPS or launch.bytes >= LEAST_BYTES
 
 
-def _copy(argument: Argument) -> Argument:
-    assert isinstance(argument, torch.Tensor)
-    return argument.new_empty_strided(argument.shape, argument.stride()).copy_(argument.detach())
+def _block_calls(executable: Executable, block: int, sets: Sequence[Sequence[Argument]]) -> Sequence[Run]:
+    turns = executable.turns(sets)
+    last = next(at for at, launch in enumerate(executable.launches) if launch.block == block)
+    for first, *_ in turns[:last]:  # the block is then timed on real data, which draws more power than zeros
+        first()
+    return turns[last]
 
 
-def _block_calls(executable: Executable, arguments: Sequence[Argument]) -> dict[int | None, Callable[[], None]]:
-    calls = executable.calls(arguments)
-    for call in calls:  # later blocks are then timed on real data, which draws more power than zeros
-        call()
-    return {launch.block: call for launch, call in zip(executable.launches, calls, strict=True)}
-
-
-def _fastest(calls: Sequence[Run], clock: Clock) -> int:
-    contenders = {f"plan {rank + 1}": call for rank, call in enumerate(calls)}
-    timings = race(contenders, clock, BURST, ROUNDS, calls=LAUNCHES_PER_GRAPH, most_replays=REPLAYS, hopeless=HOPELESS)
+def _fastest(rivals: Sequence[Sequence[Run]], clock: Clock) -> int:
+    contenders = {f"plan {rank + 1}": turns for rank, turns in enumerate(rivals)}
+    calls = math.ceil(LAUNCHES_PER_GRAPH / len(rivals[0]))
+    timings = race(contenders, clock, BURST, ROUNDS, calls=calls, most_replays=REPLAYS, hopeless=HOPELESS)
     times = [timings[name].us if name in timings else math.inf for name in contenders]
     times[0] *= 1 - PRIOR
     return times.index(min(times))
