@@ -15,6 +15,7 @@ from coda_agent.compiler.emit.kernels import KernelKind
 from coda_agent.compiler.emit.portable.emitter import PORTABLE
 from coda_agent.compiler.memory import Copy, Memory
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan.stages import split
 from coda_agent.compiler.plan.workload import Workload, target_obstacle
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import binaries
@@ -41,6 +42,7 @@ class Launch:
     plan: Plan | None = None
     reason: str = ""  # why a block is not on the Hopper back end
     avoidable_bytes: int = 0  # of `bytes`: the weights that it would skip if every row took the same expert
+    part: Block | None = None  # what it runs: that block, or a part of it if the plan splits it
 
     @property
     def name(self) -> str:
@@ -63,7 +65,8 @@ class Lowered:
 
     @property
     def plans(self) -> dict[int, Plan]:
-        return {launch.block: launch.plan for launch in self.launches if launch.block is not None and launch.plan}
+        firsts = {launch.block: launch.plan for launch in reversed(self.launches)}
+        return {block: plan for block, plan in reversed(firsts.items()) if block is not None and plan}
 
     def resources(self) -> list[Resources | None]:
         return [kernel and binaries.resources(kernel, self.target) for kernel in self.compiled()]
@@ -91,19 +94,27 @@ def candidate_plans(
     """For each block, the plans worth timing, likeliest first; or its `fixed` one."""
     if backend not in BACKENDS:
         raise InputError(f"there is no back end {backend!r}: choose 'hopper' or 'portable'")
-    memory, plans = Memory(arguments), []
-    for index, block in enumerate(program.blocks):
+    memory = Memory(arguments)
+
+    def plans_of(block: Block, given: Plan | None) -> list[Plan]:
         work = Workload(block, memory, target)
-        # Within a size class a program may branch to another epilogue, which cuBLAS would lack.
-        if fixed and index in fixed and (fixed[index] != cublas.PLAN or cublas.suits(work)):
-            plans.append([fixed[index]])
-            continue
+        if given and given.rest and work.whole_rows:
+            return [replace(given, rest=plans_of(split(block).rest, given.rest)[0])]
+        # Within a size class a program may branch to another epilogue, which the given plan may not suit.
+        if given and work.holds_rows(given) and (given != cublas.PLAN or cublas.suits(work)):
+            return [replace(given, rest=None)]
         kind, reason = _on_hopper(work)
         if kind and reason and backend == "hopper":
             raise _refusal(work, reason)
         chosen = kind if kind and not reason and backend != "portable" else PORTABLE
-        plans.append(chosen.plans(work))
-    return plans
+        plans = [plan for plan in chosen.plans(work) if work.holds_rows(plan)]
+        if work.whole_rows and (block.terms or not plans):  # with no product, a second pass can gain nothing
+            parts = split(block)
+            rest, firsts = plans_of(parts.rest, None)[0], plans_of(parts.first, None)
+            plans += [replace(first, rest=rest) for first in (firsts[:1] if plans else firsts)]
+        return plans
+
+    return [plans_of(block, (fixed or {}).get(index)) for index, block in enumerate(program.blocks)]
 
 
 def _on_hopper(work: Workload) -> tuple[KernelKind | None, str]:
@@ -178,9 +189,17 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
             line = vectors.value_of(jobs[0]).line
             add(Launch(line, "vector", "portable", kernel, traffic.of(kernel), torch.float32))
 
-    for index, block in enumerate(program.blocks):
+    def run(index: int, block: Block, plan: Plan) -> None:
+        if not plan.rest:
+            return launch(index, block, plan)
+        parts = split(block)
+        launch(index, parts.first, plan)
+        run(index, parts.rest, plan.rest)
+        memory.partials |= {original: memory.partials[copy] for copy, original in parts.originals.items()}
+
+    def launch(index: int, block: Block, plan: Plan) -> None:
         compute(block.reads)
-        work, plan = Workload(block, memory, target), plans[index]
+        work = Workload(block, memory, target)
         kernel: Emitted | cublas.Gemm
         if plan == cublas.PLAN:
             kernel, reason = cublas.emit(work), ""
@@ -191,8 +210,11 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
             size, avoidable = traffic.of_block(work, kernel)
         flops = sum(2 * block.rows * block.width * term.left.shape[2] for term in block.terms)
         memory.forget_copies_of([store.target.buffer for store in block.stores])
-        kind = block.mainloop.name
-        add(Launch(block.line, kind, plan.backend, kernel, size, block.dtype, index, flops, plan, reason, avoidable))
+        kind, dtype = block.mainloop.name, block.dtype
+        add(Launch(block.line, kind, plan.backend, kernel, size, dtype, index, flops, plan, reason, avoidable, block))
+
+    for index, block in enumerate(program.blocks):
+        run(index, block, plans[index])
     results = [*program.outputs, *(check.indices for check in program.checks)]
     compute(results)
     slots = {view.buffer: memory.slot(view.buffer) for view in results}

@@ -39,8 +39,8 @@ def estimate(executable: Executable, sizes: Sizes, arguments: Sequence[Argument]
             Launch(
                 **{name: getattr(launch, name) for name in ("name", "line", "kind", "backend", "reason")},
                 plan=str(launch.plan or ""),
-                epilogue=_epilogue_note(executable, launch.block, arguments),
-                conversions=_conversions(executable, launch),
+                epilogue=_epilogue_note(launch, arguments),
+                conversions=_conversions(launch),
                 flops=launch.flops,
                 bytes=launch.bytes,
                 roofline_us=max(compute_us, memory_us),
@@ -115,11 +115,11 @@ def floor_us(executable: Executable, roofline: Roofline) -> float:
     )
 
 
-def _epilogue_note(executable: Executable, block: int | None, arguments: Sequence[Argument]) -> str:
+def _epilogue_note(launch: LoweredLaunch, arguments: Sequence[Argument]) -> str:
     """Only the dense Hopper kernel has a schedule."""
-    if block is None or executable.plans[block].backend != "hopper" or executable.plans[block].swapped:
+    if not launch.part or not launch.plan or launch.plan.kernel != "dense":
         return ""
-    return schedule_block(executable.program.blocks[block], executable.plans[block], Memory(arguments)).epilogue_note()
+    return schedule_block(launch.part, launch.plan, Memory(arguments)).epilogue_note()
 
 
 def _cold_sets(arguments: Sequence[Argument], share: float, roofline: Roofline) -> list[Sequence[Argument]]:
@@ -129,10 +129,10 @@ def _cold_sets(arguments: Sequence[Argument], share: float, roofline: Roofline) 
     return [arguments, *(copies(arguments) for _ in range(count - 1))]
 
 
-def _conversions(executable: Executable, launch: LoweredLaunch) -> tuple[str, ...]:
-    if launch.block is None or not isinstance(launch.work, Emitted) or not launch.work.layouts:
+def _conversions(launch: LoweredLaunch) -> tuple[str, ...]:
+    if not launch.part or not isinstance(launch.work, Emitted) or not launch.work.layouts:
         return ()
-    return tuple(describe_conversions(launch.work.layouts, executable.program.blocks[launch.block]))
+    return tuple(describe_conversions(launch.work.layouts, launch.part))
 
 
 def _size(arguments: Sequence[Argument]) -> int:

@@ -11,6 +11,7 @@ import torch
 from coda_agent.primitives import forms, ir
 from coda_agent.primitives.groups import GROUP, SPREAD, group_count
 from coda_agent.primitives.ir import Block, Buffer, IndexCheck, Kind, Node, Op, Scalar, Tile, Vector, View
+from coda_agent.primitives.rows import ROW
 from coda_agent.primitives.sizes import formula_of
 from coda_agent.primitives.values import Derived, Misuse, Products, describe, formula, unquantized
 
@@ -93,8 +94,8 @@ class Builder:
                 hint = "Inside this block, use the value that you stored."
                 raise Misuse("{it} is in memory only after this block", hint, value)
             hint = (
-                "A tile sees only some of a row or column. Store what you need and use the statistic in a later block: "
-                "a row's scale can multiply the next product's output instead."
+                "A block can use only those of its own statistics that are one number for each row, bare or through "
+                "`per_row`. Store what you need, and use this one in a later block."
             )
             raise Misuse("{it} is complete only after this block", hint, value)
         return view
@@ -104,11 +105,39 @@ class Builder:
         node = self.operand(value)
         if not isinstance(node.type, Vector):
             return node
+        if own := self.own_statistic(node):
+            return own
         view = self.finished(value)
         if math.prod(view.shape) != 1:
             hint = "Say how it lines up with the tile: `tile(...)`, `per_row(...)` or `per_column(...)`."
             raise Misuse(f"{{it}} is {describe(value)}, not a value on chip", hint, value)
         return self.node(ir.LOAD, (), self.tile_type(node.kind, False, None), view.then("reshape", (1, 1)))
+
+    def own_statistic(self, root: Node) -> Node | None:
+        """On chip, a vector that is arithmetic on the open block's own row statistics. None for any other value."""
+
+        def is_own(node: Node) -> bool:
+            return self.open and isinstance(node.type, Vector) and node.type.after == len(self.blocks) - 1
+
+        def reshaped(node: Node) -> Node | None:
+            whole = node.view and all(step == "reshape" for step, _ in node.view.steps)
+            return node.view.buffer.computed if node.view and whole else None
+
+        def is_of_rows(node: Node) -> bool:
+            if node.op is ir.REDUCED:
+                return node.attribute.axis == "row" and node.shape == self.blocks[-1].row_shape
+            return (vector := reshaped(node)) is not None and all_of_rows(vector)
+
+        def all_of_rows(vector: Node) -> bool:
+            return all(is_of_rows(node) for node in ir.walk([vector]) if is_own(node) and not node.op.elementwise)
+
+        def load(leaf: Node) -> Node:
+            type = self.tile_type(leaf.kind, True, None)
+            if not is_own(leaf):
+                return self.node(ir.LOAD, (), type, self.memory(leaf).then("reshape", (self.blocks[-1].rows, 1)))
+            return self.rebuild(vector, load) if (vector := reshaped(leaf)) else self.node(ROW, (), type, leaf)
+
+        return self.rebuild(root, load) if is_own(root) and all_of_rows(root) else None
 
     def whole_tile(self, value: Any, name: str) -> Node:
         """A value with a definite width: the block's own, where it had none."""

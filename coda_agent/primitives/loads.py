@@ -77,7 +77,7 @@ def per_row(build: Builder, v: Any) -> Node:
             raise Misuse(f"{{it}} is {view}, but this block's rows are {list(block.row_shape)}", hint, v)
         return _node(build, column, True, None)
 
-    return _load(build, v, "per_row", load)
+    return build.own_statistic(build.operand(v)) or _load(build, v, "per_row", load)
 
 
 @primitive("vectors")

@@ -12,6 +12,7 @@ from coda_agent.primitives.builder import repeat_to
 from coda_agent.primitives.groups import of_groups, over_groups
 from coda_agent.primitives.ir import Argument, Block, Buffer, IndexCheck, Node, Program, Reduction, Store, Tile, View
 from coda_agent.primitives.maps import CAST, EXACT_DTYPES
+from coda_agent.primitives.rows import ROW, stages
 
 Watch = Callable[[Node, list[Tensor]], None]
 
@@ -31,7 +32,8 @@ def meaning(
     with torch.no_grad():
         check_guards(program, arguments)
         for block in program.blocks:
-            machine.run(block)
+            for stage in stages(block):
+                machine.run(stage)
         for check in program.checks:
             check_indices(check, machine.read(check.indices))
         outputs = [machine.read(view) for view in program.outputs]
@@ -153,6 +155,8 @@ class _Machine:
         if op is ir.REDUCED:
             finished = attribute.statistic.meaning(*map(torch.flatten, operands)) if operands else None
             return (self.reduced[attribute] if finished is None else finished).reshape(node.shape)
+        if op is ROW:
+            return self.vector(attribute).reshape(-1, 1)
         if op is ir.LOAD and operands:
             table = self.read(attribute)
             rows = operands[0].flatten().clamp(0, len(table))  # a bad position finds a blank row, and is reported later

@@ -11,6 +11,7 @@ from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.groups import group_count
 from coda_agent.primitives.ir import Block, Buffer, Node, Program, Tile, View
 from coda_agent.primitives.lanes import place
+from coda_agent.primitives.rows import statistics_in
 from coda_agent.primitives.syntax import Syntax
 from coda_agent.primitives.values import Misuse
 
@@ -19,8 +20,8 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
     needed: set[Buffer] = set()
     vectors: dict[Node, None] = {}
 
-    def need(views: Sequence[View]) -> None:
-        pending: list[View | Node] = list(views)
+    def need(items: Sequence[View | Node]) -> None:
+        pending = list(items)
         while pending:
             item = pending.pop()
             if isinstance(item, View):
@@ -38,6 +39,8 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
     need([*outputs, *(check.indices for check in build.checks)])
     for block in reversed(build.blocks):
         block.stores = [s for s in block.stores if s.target.buffer in needed or s.target.buffer.argument is not None]
+        while used := [node for node in statistics_in(block.results) if node not in vectors]:
+            need(used)
         need(block.reads if block.results else [])
     blocks = tuple(block for block in build.blocks if block.results)
     for block in blocks:

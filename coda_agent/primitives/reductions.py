@@ -81,7 +81,8 @@ def _of_vectors(build: Builder, name: str, values: Sequence[Any]) -> Elements:
 
 
 _DOCS = {
-    "row": "One fp32 number for each row, complete only after the block.",
+    "row": """One fp32 number for each row. Its own block may use it too, as in `acc / row_sum(acc)`. That is still one
+    launch for rows of up to 4,096 columns, or 16,384 under `tiles`; a wider block takes a second pass.""",
     "column": "One fp32 number for each column, complete only after the block.",
     "group": """One number for each `width` adjacent columns of a row; the last group may be short. Up to a width of 256
     it is ready at once: store it (pooling), or combine it with the full tile, over which it spreads (a norm for each
@@ -221,7 +222,7 @@ def spread(build: Builder, x: Any) -> Node:
 
 @primitive("reductions")
 def pick(build: Builder, x: Any, labels: Any, ignore: Any = -100) -> Node:
-    """`x[row, labels[row]]` for each row, and 0 where the label is `ignore`; complete only after the block."""
+    """`x[row, labels[row]]` for each row, and 0 where the label is `ignore`. It is a row's statistic."""
     node = build.whole_tile(x, "pick")
     ignored = None if ignore is None else whole_number(ignore, "the ignored label")
     label = checked_indices(build, labels, node.width or 0, ignored)

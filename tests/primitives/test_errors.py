@@ -33,8 +33,8 @@ def in_block(*lines, after="return y"):
 
 # The program; the text under the caret; words of the cause; words of the hint.
 REFUSALS = [
-    (in_block("s = row_sum(acc)", "y = store(acc * per_row(s))"), "s))", "`s` is complete only after", "later block"),
-    (in_block("y = store(acc / row_sum(acc))"), "row_sum", "complete only after this block", "next product"),
+    (in_block("s = column_sum(acc)", "y = store(acc * per_column(s))"), "s))", "`s` is complete only", "later block"),
+    (in_block("y = store(acc / sum(row_sum(acc)))"), "sum(row", "complete only after this block", "for each row"),
     (in_block("y = store(acc + x)"), "x)", "`x` is a bf16[6, 24] tensor in memory", "`tile(...)`"),
     (in_block("y = store(acc * per_row(g))"), "g))", "rows are [6]", "per_column"),
     (in_block("y = store(acc * per_column(x))"), "x))", "takes a vector", "`tile`"),

@@ -32,8 +32,8 @@ def test_the_manuals_example_verifies():
 def test_the_manuals_error_is_the_real_one():
     source = """def kernel(a, w):
     with gemm(a, w) as acc:
-        squares = row_sum(acc * acc)
-        y = store(acc * per_row(squares))
+        squares = column_sum(acc * acc)
+        y = store(acc * per_column(squares))
     return y"""
     message = "no error"
     try:

@@ -28,6 +28,8 @@ class Plan:
     input_slots: int = 0  # each consumer fetches tile inputs by TMA itself, this many chunks ahead
     multicast: bool = False  # two thread blocks, one above the other, share their loads of the right operands
     rolled: bool = False  # a consumer's two runs of the epilogue are a loop, which halves its code
+    # Where a block that uses its own row statistics is split: the plan of all that follows its first stage.
+    rest: "Plan | None" = None
     fed: bool = False  # the swapped kernel has one more warpgroup, which fills its rings
 
     @property

@@ -16,6 +16,7 @@ MAX_BOX = 256  # of TMA; also the longest step of K that warps do not divide amo
 LEAST_DOT = 16  # rows, or columns
 LEAST_SLICED = 8  # columns, which is the width of one `mma`
 CHUNKS = (64, 32)  # the narrower is for an epilogue that would spill beside the largest tile
+WIDEST_ROW = 16384  # that one thread block keeps in registers
 STAGING_BYTES = 32 * 1024  # for an epilogue's boxes
 # Rows, the columns of all accumulators together, the step of K, the most stages, and warps.
 Tiling = tuple[int, int, int, int, int]
@@ -39,7 +40,8 @@ def portable_plans(work: Workload) -> list[Plan]:
     block = work.block
     if work.target.interpreted:
         return [_fitted(work, (128, 128 * _count(block), BLOCK * bool(block.terms), 1, 4))]
-    plans = list(dict.fromkeys(_products(work) if block.terms else _passes(work)))
+    plans = list(dict.fromkeys(_products(work) if block.terms else _whole_rows(work) or _passes(work)))
+    plans = list(filter(work.holds_rows, plans))
     return work.with_hinted_tile(plans) or plans[:SHORTLIST]
 
 
@@ -50,8 +52,9 @@ def _products(work: Workload) -> list[Plan]:
     if takes_descriptors(work):
         usual, lean = (max(chunk, least) for chunk in CHUNKS)
         plans = [_fitted(work, tiling, STAGING_BYTES) for tiling in (*BY_DESCRIPTOR, *SMALL, NARROWEST)]
-        plans = [replace(plan, chunk=min(plan.tile_n, usual)) for plan in plans]
-        plans.insert(1, replace(plans[0], chunk=min(plans[0].chunk, lean)))
+        if not work.whole_rows:
+            plans = [replace(plan, chunk=min(plan.tile_n, usual)) for plan in plans]
+            plans.insert(1, replace(plans[0], chunk=min(plans[0].chunk, lean)))
     else:
         deep = not block.quantized and max(term.left.shape[2] for term in block.terms) >= SLICED[0][2]
         sliced = [*SLICED[:-1], ONE_ROW] if block.height == 1 else SLICED
@@ -74,6 +77,21 @@ def _passes(work: Workload) -> list[Plan]:
     # A narrow matrix gives the columns that it lacks to rows.
     tilings = [(rows * max(columns // width, 1), min(columns, width), 0, 1, warps) for rows, columns, warps in shapes]
     plans = [replace(_fitted(work, tiling), group=1) for tiling in tilings]
+    return _busy_first(work, plans, work.target.multiprocessors)
+
+
+def _whole_rows(work: Workload) -> list[Plan]:
+    """A block with no product that uses its own row statistics holds each row in registers, where they suffice."""
+    lanes, width = work.placement.accumulator, max(work.block.width, 1)
+    tile_n = max(padded(ceil_div(width, lanes.period)) * padded(lanes.period), work.placement.least_chunk)
+    if not work.whole_rows or tile_n > WIDEST_ROW:
+        return []
+    # Each tile writes a partial for every column of a column's reduction, so such tiles are tall.
+    sizes = (WIDEST_ROW, WIDEST_ROW // 2) if work.reduces_columns else (2048, 4096)
+    tilings = [(max(size, tile_n), each) for size in sizes for each in (16, 32)]  # elements: of a tile, of a thread
+    plans = [
+        Plan("portable", size // tile_n, tile_n, 0, tile_n, 1, 1, min(size // each // 32, 16)) for size, each in tilings
+    ]
     return _busy_first(work, plans, work.target.multiprocessors)
 
 

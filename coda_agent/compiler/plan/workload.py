@@ -7,11 +7,14 @@ import torch
 
 from coda_agent.compiler.memory import Memory, Packed, Strided
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan.stages import Stage, stages_of
 from coda_agent.compiler.target import Target
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import ceil_div, padded, place
 from coda_agent.primitives.mainloops import Product, RoutedProduct
+from coda_agent.primitives.rows import statistics_in
 
+MAX_CLUSTER, PORTABLE_CLUSTER = 16, 8  # thread blocks; a slice of a GPU may have no room for more than the second
 # A copy in aligned rows pays for its launch from this many products, and for its traffic if each element is in so many.
 LEAST_PRODUCTS, LEAST_USES = 2**24, 64
 
@@ -41,6 +44,7 @@ class Workload:
         self.fewest_rows = self.size_class // 2 + 1  # of that class
         self.experts = expert_count(block)
         self.reduces_columns = any(reduction.axis == "column" for reduction in block.reductions)
+        self.whole_rows = bool(statistics_in(block.results))  # it uses its own row statistics
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -58,6 +62,10 @@ class Workload:
                     shared.packed[index] = memory.packed(term.right)
         return loops
 
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.block)
+
     @property
     def operands_suit_tma(self) -> bool:
         return all(operand.is_aligned_operand for loop in self.loops for operand in loop.operands)
@@ -65,6 +73,18 @@ class Workload:
     def tile_count(self, tile_m: int, tile_n: int, height: int = 0) -> int:
         """By default at the full height of the size class."""
         return self.block.batch * ceil_div(height or self.size_class, tile_m) * ceil_div(self.block.width, tile_n)
+
+    def column_tiles(self, plan: Plan) -> int:
+        return ceil_div(self.block.width, self.placement.accumulator.columns(plan.tile_n))
+
+    def holds_rows(self, plan: Plan) -> bool:
+        """Whether the plan has whole rows on chip, if the block needs that: in one tile, or else in one cluster."""
+        if not self.whole_rows:
+            return True
+        if plan.kernel == "dense":
+            most = MAX_CLUSTER if self.target.multiprocessors > 4 * MAX_CLUSTER else PORTABLE_CLUSTER
+            return self.column_tiles(plan) <= most and plan.split_k == 1
+        return plan.kernel == "portable" and self.column_tiles(plan) <= 1 and plan.chunk == plan.tile_n
 
     def experts_met(self, rows: int) -> float:
         """How many experts get a row, on average, if each row's is drawn evenly."""

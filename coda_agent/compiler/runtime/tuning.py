@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import triton
 
@@ -76,7 +77,9 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
     draft = lower_with(program, arguments, target, dict(enumerate(chosen)))
     entries, untimed = {}, {}
     for launch in draft.launches:
-        if launch.block is not None and len(candidates[launch.block]) > 1 and _worth_tuning(launch):
+        if launch.block is None or launch.block in entries:
+            continue
+        if len(candidates[launch.block]) > 1 and _worth_tuning(launch):
             sizes = block_class(program.blocks[launch.block], Memory(arguments))
             key = (launch.source, candidates[launch.block], sizes, target, triton.__version__, METHOD)
             entries[launch.block] = cache.entry("tuning", key, ".txt")
@@ -105,11 +108,16 @@ def _worth_tuning(launch: Launch) -> bool:
 
 
 def _block_calls(executable: Executable, block: int, sets: Sequence[Sequence[Argument]]) -> Sequence[Run]:
-    turns = executable.turns(sets)
-    last = next(at for at, launch in enumerate(executable.launches) if launch.block == block)
-    for first, *_ in turns[:last]:  # the block is then timed on real data, which draws more power than zeros
-        first()
-    return turns[last]
+    """One for each set of arguments. A block that is split takes all the launches from its first to its last."""
+    turns, own = executable.turns(sets), [at for at, launch in enumerate(executable.launches) if launch.block == block]
+    for earlier, *_ in turns[: own[0]]:  # the block is then timed on real data, which draws more power than zeros
+        earlier()
+    return [partial(_call_all, calls) for calls in zip(*turns[own[0] : own[-1] + 1], strict=True)]
+
+
+def _call_all(calls: Sequence[Run]) -> None:
+    for call in calls:
+        call()
 
 
 def _fastest(rivals: Sequence[Sequence[Run]], clock: Clock) -> int:

@@ -4,22 +4,32 @@
 `reductions.py` have the two long cases.
 """
 
+import copy
+from typing import TypeVar
+
 from coda_agent.compiler.emit.epilogue import nodes, reductions  # noqa: F401  (importing the rules registers them)
 from coda_agent.compiler.emit.epilogue.writer import Epilogue
 from coda_agent.primitives.ir import Reduction, Store, walk
 
+Writer = TypeVar("Writer", bound=Epilogue)
 
-def write_epilogue(epilogue: Epilogue) -> None:
-    """Fills in its `before`, `body` and `after`."""
-    block = epilogue.block
-    order = {node: position for position, node in enumerate(walk(block.results))}
+
+def write_epilogue(epilogue: Writer) -> list[Writer]:
+    """Fills in its `before`, `body` and `after`, and gives it as it stood with each stage's. Most blocks have one."""
+    order = {node: position for position, node in enumerate(walk(epilogue.block.results))}
     for node in order:
         if node.view:
             epilogue.memory.find(node.view)
-    sinks: list[Store | Reduction] = [*block.stores, *block.reductions]
-    # Each result leaves as early as it can, which frees its registers.
-    for sink in sorted(sinks, key=lambda sink: order[sink.value]):
-        if isinstance(sink, Store):
-            epilogue.store(sink, epilogue.whole(sink.value))
-        else:
-            reductions.reduce(epilogue, sink)
+    stages, written = epilogue.work.stages, []
+    for stage in stages:
+        sinks: list[Store | Reduction] = [*stage.sinks.stores, *stage.sinks.reductions]
+        # Each result leaves as early as it can, which frees its registers.
+        for sink in sorted(sinks, key=lambda sink: order[sink.value]):
+            if isinstance(sink, Store):
+                epilogue.store(sink, epilogue.whole(sink.value))
+            else:
+                reductions.reduce(epilogue, sink)
+        written.append(copy.copy(epilogue))
+        if stage is not stages[-1]:
+            epilogue.next_stage(stage)
+    return written

@@ -13,6 +13,7 @@ from coda_agent.primitives.dropout import KEPT
 from coda_agent.primitives.groups import GROUP, SPREAD
 from coda_agent.primitives.ir import Node
 from coda_agent.primitives.pairs import JOIN, SPLIT
+from coda_agent.primitives.rows import ROW
 
 
 @lowers(ir.ACCUMULATOR)
@@ -58,6 +59,13 @@ class Kept(Rule):
             return f"arithmetic.kept({keys}, {start} + {epilogue.columns(frame)}[None, :])"
         lanes = f"{epilogue.lanes(frame)}[None, :]"
         return f"arithmetic.kept_half({keys}, {start} + strip * {held // 2} + ({lanes} >> 1), {lanes})"
+
+
+@lowers(ROW)
+class Row(Rule):
+    def source(self, epilogue: Epilogue, node: Node, frame: Frame) -> str:
+        reduction = node.attribute.attribute
+        return epilogue.along_rows(step(reduction.statistic, "result", epilogue.row_fields[reduction].name), frame)
 
 
 @lowers(WIDEN)

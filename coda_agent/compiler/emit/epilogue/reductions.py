@@ -56,7 +56,7 @@ def _along_rows(epilogue: Epilogue, reduction: Reduction, value: Value) -> None:
 
 
 def _store_rows(epilogue: Epilogue, reduction: Reduction, fields: Value) -> None:
-    fields = epilogue.fold_threads(epilogue.after, reduction, fields)
+    epilogue.row_fields[reduction] = fields = epilogue.fold_threads(epilogue.after, reduction, fields)
     tensor = partials.allocate(epilogue.memory, reduction, epilogue.column_tiles, epilogue.block.rows)
     rows = epilogue.rows(fields.frame)
     stored = partials.store(tensor, epilogue.parameters, fields.name, "column_tile", rows, f"{rows} < row_end")

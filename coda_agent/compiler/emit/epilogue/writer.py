@@ -5,7 +5,7 @@ across the whole width, and `acc0`, `acc1`.... With experts, `first_row` is a pl
 As it stands `Epilogue` loads and stores through pointers and leaves layouts to Triton; back ends override those parts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -15,6 +15,7 @@ from coda_agent.compiler.emit.partials import step
 from coda_agent.compiler.emit.source import TYPES, Code, Parameters
 from coda_agent.compiler.layout.inference import LayoutRule
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan.stages import Stage
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Node, Op, Reduction, Scalar, Store
@@ -68,22 +69,40 @@ class Epilogue:
         self.tile_columns = self.placement.accumulator.columns(plan.tile_n)
         self.route = memory.route(block.mainloop, plan.tile_m) if isinstance(block.mainloop, RoutedProduct) else None
         self.row_tiles = self.route.capacity if self.route else ceil_div(block.height, plan.tile_m)
-        self.column_tiles = ceil_div(block.width, self.tile_columns)
+        self.column_tiles = work.column_tiles(plan)
         self.ragged = block.width % self.tile_columns != 0 or self.placement.accumulator.period > 1
-        self.before, self.body, self.after = Code(), Code(), Code()  # for each tile; for each chunk; for each tile
-        self.indices = self.body  # where each chunk's columns are worked out
+        self.row_fields: dict[Reduction, Value] = {}  # of each row's statistic, over all the columns that are on chip
         self._anchored: dict[Node, Value] = {}
         self._free: dict[tuple[Node, object], str] = {}
-        self._named: dict[str, str] = {}
+        self._named: dict[str, tuple[str, Code]] = {}
+        self.open_stage()
 
     def name(self, code: Code, stem: str, expression: str, line: int = 0) -> str:
         """The variable that holds an expression, defined at its first use."""
         if expression not in self._named:
-            self._named[expression] = self.parameters.fresh(stem)
-            code.add(f"{self._named[expression]} = {expression}", line)
-        return self._named[expression]
+            self._named[expression] = self.parameters.fresh(stem), code
+            code.add(f"{self._named[expression][0]} = {expression}", line)
+        return self._named[expression][0]
+
+    def forget_chunk(self, codes: Sequence[Code], kept: dict[Node, Value]) -> None:
+        """After a loop over chunks has run these codes, only what it kept is at hand."""
+        self._anchored = kept
+        self._free = {key: name for key, name in self._free.items() if key[0].width is None}
+        self._named = {expression: entry for expression, entry in self._named.items() if entry[1] not in codes}
 
     # What a back end may replace.
+
+    def open_stage(self) -> None:
+        self.before, self.body, self.after = Code(), Code(), Code()  # for each tile; for each chunk; for each tile
+        self.indices = self.body  # where each chunk's columns are worked out
+
+    def next_stage(self, stage: Stage) -> None:
+        """Ends this stage, and completes its row statistics. As it stands, a tile is one chunk of whole rows."""
+        self.open_stage()
+
+    def along_rows(self, vector: str, frame: Frame) -> str:
+        """A vector with a number for each row, so that it broadcasts against the tiles of a frame."""
+        return f"{vector}[:, None]"
 
     def arange(self, count: int, axis: int, frame: Frame) -> str:
         return f"tl.arange(0, {count})"

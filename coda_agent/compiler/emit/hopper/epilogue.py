@@ -64,6 +64,9 @@ class HopperEpilogue(Epilogue):
     def arange(self, count: int, axis: int, frame: Frame) -> str:
         return f"gl.arange(0, {count}, gl.SliceLayout({1 - axis}, {frame.layout}))"
 
+    def along_rows(self, vector: str, frame: Frame) -> str:
+        return f"gl.convert_layout({vector}, gl.SliceLayout(1, {frame.layout}))[:, None]"
+
     def settled(self, expression: str, layout: str) -> str:
         return f"gl.convert_layout({expression}, {layout}, assert_trivial=True)"
 

@@ -22,7 +22,7 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     products = Products(epilogue, by_descriptor).emit() if isinstance(block.mainloop, Product) else Code()
     if isinstance(block.mainloop, Combine):
         combine(block.mainloop, epilogue)
-    write_epilogue(epilogue)
+    stages = write_epilogue(epilogue)
 
     counts = ", ".join(parameters.size(name, getattr(epilogue, name)) for name in ("row_tiles", "column_tiles"))
     grid = block.batch * epilogue.row_tiles * epilogue.column_tiles
@@ -42,7 +42,7 @@ def emit(work: Workload, plan: Plan) -> Emitted:
             code.extend(products)
             code.add("finished += tl.num_programs(0)")
             locate("finished")
-            _finish(code, epilogue)
+            _finish(code, *stages)
         grid = min(grid, work.target.multiprocessors)
     else:
         locate("tl.program_id(0)")
@@ -50,11 +50,11 @@ def emit(work: Workload, plan: Plan) -> Emitted:
             with code.under(f"if row_tile >= tl.load({parameters.pointer('count_of_route', epilogue.route.count)})"):
                 code.add("return")
         code.extend(products)
-        _finish(code, epilogue)
+        _finish(code, *stages)
     return triton_kernel(code, parameters, grid, work.target, plan.warps, plan.stages)
 
 
-def _finish(code: Code, epilogue: PointerEpilogue) -> None:
+def _finish(code: Code, epilogue: PointerEpilogue, *later: PointerEpilogue) -> None:
     plan, block = epilogue.plan, epilogue.block
     accumulators = range(block.accumulator_count if isinstance(block.mainloop, Product) else 0)
     code.add(f"first_row, row_end = batch * M + row_tile * {plan.tile_m}, (batch + 1) * M")
@@ -69,6 +69,8 @@ def _finish(code: Code, epilogue: PointerEpilogue) -> None:
             code.add(f"acc{index} = chunks{index}[chunk]" if count > 1 else f"acc{index} = product{index}")
         code.extend(epilogue.loads, epilogue.body)
     code.extend(epilogue.after)
+    for stage in later:
+        code.extend(stage.before, stage.loads, stage.body, stage.after)
 
 
 PORTABLE = KernelKind(lambda block: isinstance(block.mainloop, Product | Combine | Tiles), portable_plans, emit)

@@ -6,9 +6,7 @@ from coda_agent.compiler.emit.epilogue.writer import Epilogue, Frame, Value
 from coda_agent.compiler.emit.portable.mainloops import descriptor
 from coda_agent.compiler.emit.source import Code, batch_of
 from coda_agent.compiler.memory import Strided
-from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.portable import MAX_BOX
-from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Node, Store, Tile
 
@@ -18,8 +16,8 @@ MOST_STORES = 2  # Triton stages them all in one buffer, so each waits until the
 class PointerEpilogue(Epilogue):
     """A chunk's loads come first. Behind a store or a barrier, each would wait for memory in its turn."""
 
-    def __init__(self, work: Workload, plan: Plan) -> None:
-        super().__init__(work, plan)
+    def open_stage(self) -> None:
+        super().open_stage()
         self.loads = self.indices = Code()  # at the start of each chunk
 
     def fetch(self, node: Node, frame: Frame, load: Callable[[str], str]) -> str:

@@ -24,6 +24,9 @@ RESERVED_SHARED_BYTES = 3 * 1024  # barriers, and Triton's scratch for a column'
 NARROWEST_PIECE = 32  # of a tile that is no power of two wide: each is a load of its own
 LONG_RUN = 2  # tiles for each multiprocessor
 CACHED_OPERAND_BYTES = 16 << 20
+# A cluster lies within one of the chip's eight parts. These are their multiprocessors on a typical chip.
+PARTS = (16, 16, 16, 16, 16, 16, 18, 18)
+LONELY_BYTES = 256 << 10  # of the right operands: a tile with more is slow if most multiprocessors have none
 LEAST_SPLIT_STEPS = 16  # for each share of K, or handing the sums over costs more than it saves
 # Consumers, the tile's rows, and the columns of all its accumulators together.
 ARRANGEMENTS: list[tuple[Consumers, int, int]] = [
@@ -49,7 +52,8 @@ Arrangement = tuple[Consumers, int, int, int]
 def dense_plans(work: Workload) -> list[Plan]:
     """The solver's choice, then the best ways to run the next few arrangements."""
     # A hint that no plan meets is ignored, since hints change no result.
-    feasible = list(feasible_plans(work))
+    if not (feasible := list(feasible_plans(work))):
+        return []
     feasible = [plan for plan in feasible if plan.consumers == work.block.hints.schedule] or feasible
     feasible = work.with_hinted_tile(feasible) or feasible
     feasible = [plan for plan in feasible if not _drifts(work, plan)] or feasible
@@ -101,6 +105,9 @@ def tiles_each(work: Workload, plan: Plan, height: int = 0) -> int:
     """How many tiles, or shares of one, the busiest multiprocessor makes; by default for the block's size class."""
     # A cluster lies within one of the chip's eight parts, and some of those have no room for a last one.
     resident = work.target.multiprocessors - (8 * (plan.split_k - 2) if plan.split_k > 2 else 0)
+    if work.whole_rows:
+        cluster = work.column_tiles(plan)
+        resident = sum(part // cluster * cluster for part in PARTS) * work.target.multiprocessors // sum(PARTS)
     return ceil_div(work.tile_count(plan.tile_m, plan.tile_n, height) * plan.split_k, resident)
 
 
@@ -123,7 +130,7 @@ def feasible_plans(work: Workload) -> Iterator[Plan]:
 
 def _ways_to_fetch(work: Workload, plan: Plan) -> Iterator[Plan]:
     # A ping-pong consumer that held a slot for its epilogue would stall the other one's product.
-    may_ride = plan.consumers != "pingpong" and plan.split_k == 1
+    may_ride = plan.consumers != "pingpong" and plan.split_k == 1 and not work.whole_rows
     riding = replace(plan, ring_inputs=True)
     if may_ride and is_power_of_two(plan.tile_n * work.block.accumulator_count):
         yield from [riding] if Geometry(work, riding).tma_inputs else []
@@ -142,7 +149,9 @@ def _tilings(work: Workload) -> Iterator[Plan]:
         tile_n = max(columns // padded(count), least)
         chunk = max(least, math.gcd(tile_n, widest))
         plan = Plan("hopper", tile_m, tile_n, STEP, chunk, 2, consumers=consumers)
-        plan = _shared_loads(work, plan)
+        if work.whole_rows and not _suits_whole_rows(work, plan):
+            continue
+        plan = plan if work.whole_rows else _shared_loads(work, plan)
         accumulator_registers = tile_m // plan.team * tile_n * count // 128
         if tile_n * count > MAX_ACCUMULATOR_COLUMNS or accumulator_registers > most_registers or tile_n % chunk:
             continue
@@ -152,10 +161,17 @@ def _tilings(work: Workload) -> Iterator[Plan]:
             continue
         if consumers != "pingpong" or tiles_each(work, plan) > 1 or work.block.hints != Hints():
             yield plan
-        for shares in (2, 4) if consumers != "pingpong" else ():
+        for shares in (2, 4) if consumers != "pingpong" and not work.whole_rows else ():
             split = replace(plan, split_k=shares, multicast=False)
             if steps >= LEAST_SPLIT_STEPS * shares and tiles_each(work, split, work.fewest_rows) == 1:
                 yield split
+
+
+def _suits_whole_rows(work: Workload, plan: Plan) -> bool:
+    """With few rows, one cluster would read all the weights while the rest of the chip stood idle."""
+    few = 4 * work.tile_count(plan.tile_m, plan.tile_n) <= work.target.multiprocessors
+    right_bytes = sum(2 * loop.depth * len(loop.rights) * plan.tile_n for loop in work.loops)
+    return work.holds_rows(plan) and not (few and right_bytes > LONELY_BYTES and work.column_tiles(plan) > 1)
 
 
 def _shared_loads(work: Workload, plan: Plan) -> Plan:

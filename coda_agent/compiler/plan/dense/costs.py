@@ -27,6 +27,7 @@ MULTIPROCESSORS = 132
 MULTICAST_SHARE = 0.9  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
 STEPS_IN_LOCKSTEP = 128  # Over a longer K, thread blocks drift apart and lose as much as multicast saves.
 HALF_LINES = 1.3  # Boxes whose rows are half a cache line.
+MEETING = 4  # What it costs a cluster to share its row statistics, in passes through shared memory.
 ACROSS_WARPS = 2  # More ALU instructions for each element of a column's reduction: its rows lie in other threads.
 
 
@@ -72,6 +73,7 @@ def tile_costs(work: Workload, plan: Plan) -> TileCosts:
     ring = sum(size(node) for node in riding)
     stored = [elements(store.value) * store.target.dtype.itemsize for store in block.stores]
     down_columns = sum(reduction.axis == "column" for reduction in block.reductions)
+    meetings = (len(work.stages) - 1) * geometry.passes if geometry and geometry.row_sharers > 1 else 0
 
     loops = [(ceil_div(loop.depth, plan.tile_k * plan.split_k), len(loop.rights) * plan.tile_n) for loop in work.loops]
     steps = sum(count for count, _ in loops)
@@ -97,7 +99,7 @@ def tile_costs(work: Workload, plan: Plan) -> TileCosts:
         buffered_bytes=round(ring * (not plan.ring_inputs)),
         read_bytes=round(read),
         store_bytes=round(sum(stored)),
-        exchanges=chunks * (len(stored) + down_columns),
+        exchanges=chunks * (len(stored) + down_columns) + meetings * MEETING,
         accumulator_registers=plan.tile_m * plan.tile_n * block.accumulator_count * 4 // groups,
         working_registers=round(working / groups),
     )

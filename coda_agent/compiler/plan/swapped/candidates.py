@@ -61,7 +61,7 @@ def _with_producer(work: Workload) -> Plan | None:
 
 def with_swapped_rivals(dense: list[Plan], work: Workload) -> list[Plan]:
     """The dense kernel's plans for a block, and among them some of this kernel's if the block has few rows."""
-    if work.block.height > SOME_ROWS or work.block.hints != Hints() or swapped_obstacle(work):
+    if work.block.height > SOME_ROWS or work.block.hints != Hints() or work.whole_rows or swapped_obstacle(work):
         return dense
     narrow = swapped_plans(work)
     return [*narrow[:3], dense[0]] if work.block.height <= FEW_ROWS else [*dense[:2], *narrow[:2]]

@@ -13,18 +13,20 @@ from coda_agent.compiler.plan.workload import Loop
 class Consumer(Role):
     def write(self) -> Code:
         plan, geometry, epilogue, code = self.plan, self.geometry, self.epilogue, Code()
-        write_epilogue(epilogue)
+        self.stages = write_epilogue(epilogue)
         turns = " + ".join(self.steps)
         code.add(f"FIRST_SHARE: gl.constexpr = {f'CONSUMER * {geometry.passes}' if plan.team > 1 else 0}")
         code.extend(epilogue.layouts)
         code.add(f"turn = CONSUMER * ({turns})" if self.pingpong else "turn = 0")
         code.add("sent, finished = 0, 0")
+        if geometry.row_sharers > 1:
+            code.add("mail, meetings = cluster.address_of(mailbox), 0")
         with self.each_tile(code, alternate=self.pingpong):
             code.add(f"top = row_tile * {plan.tile_m} + FIRST_SHARE * {plan.rows}")
             code.add(f"first_strip, row_end = column_tile * {geometry.chunks}, (batch + 1) * M")
             if geometry.buffers_inputs:
-                code.add(f"taken = finished * {geometry.passes * geometry.chunks}")
-                ahead = min(plan.input_slots, geometry.passes * geometry.chunks)
+                code.add(f"taken = finished * {geometry.fetches}")
+                ahead = min(plan.input_slots, geometry.fetches)
                 with code.under("if rank == 0", when=self.split), code.under(f"for wanted in gl.static_range({ahead})"):
                     self.request_inputs(code, "wanted")
             if geometry.passes == 1:  # its loads then arrive during the product
@@ -37,25 +39,30 @@ class Consumer(Role):
             else:
                 self.each_pass(code)
                 code.add("finished += 1")
+        if geometry.row_sharers > 1:
+            code.add(f"cluster.meet(mailbox, meetings, {self.cluster})  # the others may still be reading this one's")
         code.add("tma.store_wait(0)")
         return code
 
     def request_inputs(self, code: Code, wanted: str) -> None:
-        """A consumer's own fetch of the inputs for its `wanted`th chunk of this tile."""
-        geometry = self.geometry
-        row = f"top + {wanted} // {geometry.chunks} * {self.plan.rows}"
+        """A consumer's own fetch of the inputs for its `wanted`th chunk of this tile, through passes and stages."""
+        geometry, count = self.geometry, len(self.geometry.fetching)
+        row = f"top + {wanted} // {count * geometry.chunks} * {self.plan.rows}"
         strip = f"first_strip + {wanted} % {geometry.chunks}"
         code.add(f"spare = (taken + {wanted}) % {self.plan.input_slots}")
-        code.add(f"mbarrier.expect(arrivals.index(spare), {geometry.input_bytes})")
-        for node in geometry.tma_inputs:
-            source, memory = self.epilogue.source(node, row, strip), self.epilogue.input_names[node]
-            code.add(f"hopper.fetch({source}, arrivals.index(spare), {memory}, spare)", node.line)
+        for place, nodes in enumerate(geometry.fetching.values()):
+            with code.under(f"if {wanted} // {geometry.chunks} % {count} == {place}", when=count > 1):
+                size = sum(geometry.tma_inputs[node].bytes for node in nodes)
+                code.add(f"mbarrier.expect(arrivals.index(spare), {size})")
+                for node in nodes:
+                    source, memory = self.epilogue.source(node, row, strip), self.epilogue.input_names[node]
+                    code.add(f"hopper.fetch({source}, arrivals.index(spare), {memory}, spare)", node.line)
 
     def begin_pass(self, code: Code, share: str) -> None:
         code.add(f"row = top + {share} * {self.plan.rows}")
         code.add("first_row = batch * M + row")
         code.add(f"row_part = (batch * row_tiles + row_tile) * {self.plan.sharers} + FIRST_SHARE + {share}")
-        code.extend(self.epilogue.before)
+        code.extend(self.stages[0].before)
 
     def multiply(self, code: Code) -> None:
         """Leaves `done`: the pieces of each pass in turn, each pass's by accumulator and then from left to right."""
@@ -107,7 +114,7 @@ class Consumer(Role):
             self.each_pass(code)
 
     def each_pass(self, code: Code) -> None:
-        geometry, plan, epilogue, count = self.geometry, self.plan, self.epilogue, self.block.accumulator_count
+        geometry, plan, count = self.geometry, self.plan, self.block.accumulator_count
         code.add(f"parts = hopper.all_chunks(done, {plan.chunk})")
         each = count * geometry.chunks
         code.add(f"mine = parts[:{each}]")
@@ -118,35 +125,43 @@ class Consumer(Role):
                 code.add("first_strip = hopper.opaque(first_strip)")
             if geometry.passes > 1:
                 self.begin_pass(code, "share")
-            with code.under(f"for chunk in gl.static_range({geometry.chunks})"):
-                code.add("strip = first_strip + chunk")
-                code.extend(epilogue.prefetches)
-                if geometry.tma_inputs:
-                    (self.read_ring if plan.ring_inputs else self.read_own)(code)
-                for index in range(count):
-                    code.add(f"acc{index} = mine[{index * geometry.chunks} + chunk]")
-                code.extend(epilogue.body, epilogue.sends)
-            code.extend(epilogue.after)
+            for number in range(len(self.stages)):
+                self.each_chunk(code, number)
             if geometry.passes > 1:
                 code.add(f"mine = parts[{each}:]")
         if geometry.buffers_inputs:
             code.add("hopper.finish_reading()")
 
-    def read_ring(self, code: Code) -> None:
+    def each_chunk(self, code: Code, number: int) -> None:
+        geometry, stage = self.geometry, self.stages[number]
+        if number:
+            code.extend(stage.before)
+        with code.under(f"for chunk in gl.static_range({geometry.chunks})"):
+            code.add("strip = first_strip + chunk")
+            code.extend(stage.prefetches)
+            if number in geometry.fetching:
+                (self.read_ring if self.plan.ring_inputs else self.read_own)(code, number)
+            for index in range(0 if number else self.block.accumulator_count):
+                code.add(f"acc{index} = mine[{index * geometry.chunks} + chunk]")
+            code.extend(stage.body, stage.sends)
+        code.extend(stage.after)
+
+    def read_ring(self, code: Code, number: int) -> None:
         with code.under(f"if chunk % {self.geometry.chunks_per_slot} == 0"):
             code.add("slot = hopper.take(ring[0], turn)")
-        code.extend(self.epilogue.landed)
+        code.extend(self.stages[number].landed)
         with code.under(f"if (chunk + 1) % {self.geometry.chunks_per_slot} == 0"):
             code.add("hopper.finish_reading()")
             code.add(f"hopper.release(ring, turn, {self.plan.multicast})")
             code.add("turn += 1")
 
-    def read_own(self, code: Code) -> None:
+    def read_own(self, code: Code, number: int) -> None:
         geometry = self.geometry
-        current = f"share * {geometry.chunks} + chunk"
+        earlier = list(geometry.fetching).index(number) * geometry.chunks
+        current = f"share * {geometry.fetches // geometry.passes} + chunk" + f" + {earlier}" * bool(earlier)
         wanted = f"({current} + {self.plan.input_slots})"
         code.add(f"slot = hopper.take(arrivals, taken + {current})")
-        code.extend(self.epilogue.landed)
-        with code.under(f"if {wanted} < {geometry.passes * geometry.chunks}"):
+        code.extend(self.stages[number].landed)
+        with code.under(f"if {wanted} < {geometry.fetches}"):
             code.add("hopper.finish_reading()")
             self.request_inputs(code, wanted)

@@ -1,5 +1,7 @@
 """Writes the dense kernel: one producer warp that feeds a ring by TMA, and one or two consumer warpgroups."""
 
+from dataclasses import replace
+
 from coda_agent.compiler.emit.hopper.dense.consumer import Consumer
 from coda_agent.compiler.emit.hopper.dense.epilogue import TmaEpilogue
 from coda_agent.compiler.emit.hopper.dense.producer import Producer
@@ -35,7 +37,7 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     resident = work.target.multiprocessors // role.cluster * role.cluster
     grid = role.tile_count * plan.split_k if plan.split_k > 1 else min(role.tile_count, resident)
     options = {"num_warps": 4, "maxnreg": REGISTERS_AT_LAUNCH, "launch_pdl": True}
-    return role.parameters.emitted(pieces, grid, epilogue.inferred, **options)
+    return replace(role.parameters.emitted(pieces, grid, epilogue.inferred, **options), team=role.geometry.row_sharers)
 
 
 DENSE = KernelKind(
@@ -63,6 +65,8 @@ def _allocations(role: Role) -> tuple[dict[str, str], dict[str, str]]:
     if geometry.staging_row_bytes:
         shape = f"{STAGING_BUFFERS}, {plan.rows}, {geometry.staging_row_bytes // 2}"
         own["staging"] = f"hopper.allocate({dtype}, {shape})"
+    if geometry.mailbox_bytes:
+        own["mailbox"] = f"cluster.mailbox({geometry.mailbox_bytes}, {role.cluster})"
     if geometry.buffers_inputs:
         own["arrivals"] = f"hopper.barriers({plan.input_slots}, 1)"
         for node, item in geometry.tma_inputs.items():

@@ -1,12 +1,16 @@
 """How the dense kernel's epilogue gets its inputs and sends its results: by TMA where it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from coda_agent.compiler.device.statistics import TRAITS
 from coda_agent.compiler.emit.epilogue.writer import Frame, Value
 from coda_agent.compiler.emit.hopper.epilogue import HopperEpilogue
+from coda_agent.compiler.emit.maps import literal
+from coda_agent.compiler.emit.partials import step
 from coda_agent.compiler.emit.source import TYPES, Code
 from coda_agent.compiler.plan.dense.geometry import Geometry
-from coda_agent.primitives.ir import Node, Store
+from coda_agent.compiler.plan.stages import Stage
+from coda_agent.primitives.ir import Node, Reduction, Store
 
 
 class TmaEpilogue(HopperEpilogue):
@@ -15,10 +19,38 @@ class TmaEpilogue(HopperEpilogue):
         self.geometry = geometry
         if self.plan.multicast:  # the last pair's lower tile may lie outside the block
             self.row_tiles += self.row_tiles % 2
+        self.input_names = {node: f"inputs{index}" for index, node in enumerate(geometry.tma_inputs)}
+
+    def open_stage(self) -> None:
+        super().open_stage()
         self.landed, self.prefetches = Code(), Code()  # at the start of each chunk
         # At the end of each chunk. With no barrier amid the arithmetic, a value waits only as packed 16-bit pairs.
         self.sends = Code()
-        self.input_names = {node: f"inputs{index}" for index, node in enumerate(geometry.tma_inputs)}
+
+    def next_stage(self, stage: Stage) -> None:
+        """What the stage keeps of each chunk stays in registers, while the cluster shares its row statistics."""
+        kept = {self.parameters.fresh("chunks"): (node, self.whole(node)) for node in stage.kept}
+        for name, (node, value) in kept.items():
+            self.before.add(f"{name} = ()")
+            self.body.add(f"{name} += ({value.name},)", node.line)
+        values = {node: Value(f"{name}[chunk]", value.frame) for name, (node, value) in kept.items()}
+        self.forget_chunk([self.landed, self.body], values)
+        self.open_stage()
+        if self.geometry.row_sharers > 1:
+            self.share(stage.shared)
+
+    def share(self, reductions: Sequence[Reduction]) -> None:
+        code, size, first = self.before, self.geometry.row_sharers, 0
+        fields = " + ".join(self.row_fields[each].name for each in reductions)
+        code.add(f"posted = cluster.post({fields}, mailbox, mail, meetings, {size})")
+        code.add("meetings += 1")
+        for reduction in reductions:
+            identity, name = TRAITS[reduction.statistic.name].identity, self.parameters.fresh("whole")
+            blanks = "".join(f"{literal(number)}, " for number in identity)
+            own = self.row_fields[reduction]
+            everyones = f"cluster.gather({own.name}, posted, {first}, ({blanks}), {size})"
+            code.add(f"{name} = {step(reduction.statistic, 'fold', everyones, 1)}", reduction.value.line)
+            self.row_fields[reduction], first = Value(name, own.frame), first + len(identity)
 
     def source(self, node: Node, row: str, strip: str) -> str:
         """A descriptor and coordinates for one chunk of an input."""
