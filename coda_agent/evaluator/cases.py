@@ -9,10 +9,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from coda_agent.evaluator.boundaries import Outcomes, outcomes
+from coda_agent.evaluator.decisions import Decisions
 from coda_agent.evaluator.feedback import describe_sizes
 from coda_agent.evaluator.mismatch import rms
-from coda_agent.evaluator.rule import NUDGE, Expected, deviation, roundoff
+from coda_agent.evaluator.rule import NUDGE, PERTURBED_RUNS, Expected, deviation, roundoff
 from coda_agent.quantized.tensor import QuantizedTensor, dequantized
 from coda_agent.tasks import Sizes, Task, draw, widen
 from coda_agent.tasks.inputs import Argument, Experts, ScalarInput
@@ -20,7 +20,6 @@ from coda_agent.tasks.precision import ALGEBRA_LIMIT, FP64_NOISE, exact_results
 from coda_agent.tasks.routing import ROUTINGS
 from coda_agent.tasks.traits import traits
 
-PERTURBED_RUNS = 8
 CPU = torch.device("cpu")
 
 Shake = Callable[[Tensor, float, int], Argument]  # moves each element by up to some share, in one of the runs
@@ -63,6 +62,11 @@ class Case:
     def extreme(self) -> bool:
         return self.distribution != "normal"
 
+    @property
+    def ties_are_firm(self) -> bool:
+        """Whether values that are equal in fp64 are equal in the algebra too, and not by underflow or absorption."""
+        return True
+
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         return draw(self.task, self.sizes, self.seed, self.distribution, self.device, vary_scalars=self.extreme)
@@ -84,8 +88,10 @@ class Case:
 
     @cached_property
     def expected(self) -> tuple[Expected, ...]:
-        results = zip(self.exact, self.spread, self.dtypes, strict=True)
-        return tuple(Expected(want.double(), spread, self._unit(dtype)) for want, spread, dtype in results)
+        return tuple(
+            Expected(want.double(), spread, self._unit(dtype), self.decisions.is_exact(index))
+            for index, (want, spread, dtype) in enumerate(zip(self.exact, self.spread, self.dtypes, strict=True))
+        )
 
     @cached_property
     def sensitivity(self) -> list[Tensor]:
@@ -102,19 +108,16 @@ class Case:
         return [total.nan_to_num_(0, 0) for total in most]
 
     @cached_property
-    def ties(self) -> list[Outcomes]:
-        """The results if values fall either way that are on a rounding boundary, to fp32's precision."""
-        return outcomes(self.task, self.arguments, self.exact, 2**-22)
-
-    @cached_property
-    def near_ties(self) -> list[Outcomes]:
-        """The same for values that the task's own dtype cannot tell from a boundary."""
-        return outcomes(self.task, self.arguments, self.exact, max(2 * roundoff(self.task.dtype), NUDGE))
+    def decisions(self) -> Decisions:
+        return Decisions(self.task, self.arguments, self.exact)
 
     @cached_property
     def nudged(self) -> "Case":
         """The same in fp64, with each element moved by far less than a 16-bit rounding, and so off any boundary."""
-        generator, case = torch.Generator(self.device).manual_seed(self.seed + 1), dataclasses.replace(self)
+        return self.nudge(1)
+
+    def nudge(self, draw: int) -> "Case":
+        generator, case = torch.Generator(self.device).manual_seed(self.seed + draw), dataclasses.replace(self)
         vars(case)["arguments"] = tuple(_shaken(x, NUDGE, generator) for x in dequantized(self.arguments))
         return case
 
@@ -142,7 +145,9 @@ class Case:
     def _spread(self, shake: Shake) -> list[Tensor]:
         squares, plain = [torch.zeros_like(x, dtype=torch.float64) for x in self.exact], dequantized(self.arguments)
         for run in range(PERTURBED_RUNS):
-            results = self.run_reference([_perturbed(value, shake, run) for value in plain])
+            perturbed = [_perturbed(value, shake, run) for value in plain]
+            with self.decisions.held():
+                results = self.run_reference(perturbed)
             for total, result, want in zip(squares, results, self.exact, strict=True):
                 total += deviation(result.detach(), want).square_()
         return [total.div_(PERTURBED_RUNS).sqrt_() for total in squares]

@@ -19,7 +19,9 @@ from coda_agent.evaluator.rule import (
     check_lowering,
     check_rounding,
     check_variation,
+    exact_limits,
     lowering_applies,
+    rounding_limits,
 )
 from coda_agent.evaluator.verdict import Failure, FailureKind
 from coda_agent.primitives import Program, meaning
@@ -33,6 +35,7 @@ Shares = dict[str, float]
 """For each check that applied, the largest error as a share of its limit."""
 
 _REPORTED_OUTPUTS = 3
+_NUDGES = 24
 
 _OTHER_DTYPE = "Use `store(x, dtype=...)` for a tile and `cast(v, dtype)` for a vector."
 _ONLY_AT_EXTREMES = (
@@ -40,6 +43,10 @@ _ONLY_AT_EXTREMES = (
     "or a scalar argument that is ignored or has a special value."
 )
 _CAST_COUNTS = "The reference's round trip through a narrower dtype is part of its algebra: write it as a `cast`."
+_ORDER_COUNTS = (
+    "An index may differ from the reference's only where the values at the two are within rounding of each other. "
+    "Of equal values argmax and argmin take the first, and top-k's indices are distinct and in order."
+)
 STORES_LOSE = (
     "A store or a cast rounds too much or overflows. Keep statistics in fp32, and scale a value before storing it. "
     "Where a stored tile later meets its own statistic, as in a softmax, take the statistic of `cast(x, dtype)`."
@@ -111,19 +118,21 @@ def check_meaning(program: Program, case: Case, watch: Watch | None = None) -> S
     kept = traits(case.task).kept
     results = results_of(program, case, wide=True, rounded=kept, watch=watch)
     readings = [_algebra_reading(got, index, case, case) for index, got in enumerate(results)]
-    if traits(case.task).rounds and any(reading.report for reading in readings):
-        # Many values of 16 bits are exact ties, and the leeway for a sum of those could hide a mistake.
-        untied = results_of(program, case.nudged, wide=True, rounded=kept)
-        for index in (index for index, reading in enumerate(list(readings)) if reading.report):
-            for got, inputs in ((results[index], case), (untied[index], case.nudged)):
-                either = inputs.ties[index].one_of_two(got.double(), 2**-10) | inputs.ties[index].within_sums(got)
-                readings[index] = _algebra_reading(inputs.exact[index].where(either, got), index, inputs, case)
-                if readings[index].report:
-                    break
+    doubted = [index for index, reading in enumerate(readings) if reading.report]
+    # Many values of 16 bits are exact ties, and the leeway for a sum of those could hide a mistake: hence the nudge.
+    for inputs in (case, case.nudged) if doubted and case.decisions.any else ():
+        got = results if inputs is case else results_of(program, inputs, wide=True, rounded=kept)
+        limits, leeway = list(map(exact_limits, inputs.exact)), inputs.decisions.in_fp32(case.ties_are_firm)
+        unflipped = inputs.decisions.unflipped(got, limits, leeway)
+        for index in doubted:
+            readings[index] = _algebra_reading(unflipped[index], index, inputs, case)
+        if any(reading.report for reading in readings):
+            break
     if wrong := {at: _swap(results[at], case) or one.report for at, one in enumerate(readings) if one.report}:
         right = ", ".join(str(index + 1) for index in range(len(program.outputs)) if index not in wrong)
         endings = [f"Outputs that are right: {right}."] * bool(right) + [_ONLY_AT_EXTREMES] * case.extreme
-        reject("algebra", case, wrong, " ".join(endings + [_CAST_COUNTS] * bool(kept)))
+        endings += [_CAST_COUNTS] * bool(kept) + [_ORDER_COUNTS] * case.decisions.orders
+        reject("algebra", case, wrong, " ".join(endings))
     return {"algebra": max(reading.share for reading in readings)}
 
 
@@ -164,18 +173,26 @@ def check_sums(executable: Executable, case: Case) -> None:
 
 
 def _rounding_readings(results: Sequence[Tensor], case: Case) -> dict[int, Reading]:
-    def reading(index: int, got: Tensor) -> Reading:
-        first = check_rounding(got, case.expected[index])
-        if not first.report or not traits(case.task).rounds:
-            return first
-        return check_rounding(_unflipped(got, case.exact[index], index, case), case.expected[index])
-
-    return {index: reading(index, got) for index, got in enumerate(results)}
+    readings = dict(enumerate(map(check_rounding, results, case.expected)))
+    if _reports(readings) and case.decisions.any:
+        return dict(enumerate(map(check_rounding, unflipped(results, case), case.expected)))
+    return readings
 
 
-def _unflipped(got: Tensor, want: Tensor, index: int, case: Case) -> Tensor:
-    """`got`, but with `want` wherever a value near a rounding boundary fell to one of its two sides."""
-    return want.double().where(case.near_ties[index].one_of_two(got.double(), 1 / 4), got.double())
+def check_ties(executable: Executable, case: Case) -> None:
+    """The indices alone, on inputs that make exact ties which no rounding can part."""
+    results = unflipped(run_guarded(executable, case), case, ties_are_firm=True)
+    indices = [(at, expected) for at, expected in enumerate(case.expected) if expected.indices]
+    if reports := _reports({at: check_rounding(results[at], expected) for at, expected in indices}):
+        reject("lowering", case, reports, _backends(executable))
+
+
+def unflipped(results: Sequence[Tensor], case: Case, ties_are_firm: bool = False) -> Sequence[Tensor]:
+    """The results, but right wherever they are off only because a close decision fell another way."""
+    if not case.decisions.any:
+        return results
+    limits = list(map(rounding_limits, case.expected))
+    return case.decisions.unflipped(results, limits, case.decisions.in_own_dtype(ties_are_firm))
 
 
 def _reports(readings: Mapping[int, Reading]) -> dict[int, str]:
@@ -197,10 +214,13 @@ def _check_lowering(executable: Executable, results: Sequence[Tensor], case: Cas
             cancels = check_lowering(in_fp32[index], rounded[index], case.expected[index]).share > 1 / 64
             if rounds or cancels or not torch.allclose(rounded[index], unrounded[index], 2**-23, 0, True):
                 del readings[index]
-    for index in _reports(readings) if program.passes > 1 or rounds else ():
-        got = _unflipped(results[index], rounded[index], index, case) if rounds else results[index]
-        nudged = results_of(program, case.nudged, rounded=True)[index]
-        readings[index] = check_lowering(got, rounded[index], case.expected[index], nudged)
+    # A decision that a kernel's own sums can turn is turned by every other nudge.
+    for draw in range(_NUDGES if case.decisions.any else program.passes > 1) if _reports(readings) else ():
+        nudged = results_of(program, case.nudge(draw + 1), rounded=True)
+        for index in _reports(readings):
+            readings[index] = check_lowering(results[index], rounded[index], case.expected[index], nudged[index])
+        if not _reports(readings):
+            break
     if reports := _reports(readings):
         reject("lowering", case, reports, _backends(executable))
     return readings

@@ -32,6 +32,7 @@ _PLANTED_CASES = 6
 _WIDE_ELEMENTS = 1 << 19
 _LARGE_ELEMENTS = 1 << 21
 _FEW = 16
+_PERIOD = 5
 
 Values = dict[str, Any]
 
@@ -47,6 +48,7 @@ class Probe(Case):
     about: str = ""
     edit: Edit = field(default=lambda values: {})
     kind: Literal["range", "alike", "scalar"] = "range"
+    power: int = 0  # of two, by which the edit scales some inputs
 
     @property
     def activations(self) -> str:
@@ -55,6 +57,10 @@ class Probe(Case):
     @property
     def extreme(self) -> bool:
         return True
+
+    @property
+    def ties_are_firm(self) -> bool:
+        return abs(self.power) < 20
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -131,7 +137,7 @@ class Probes:
         """Those that every program meets."""
         scaled = [self._scaled(self._activations, power) for power in _SCALES]
         scaled += [self._scaled([name], _SCALES[0]) for name in self._others if name not in self._weights][:3]
-        return [*self._zeros(), *scaled, *self._flags(), *self._special_scalars(), *self._alike()]
+        return [*self._zeros(), *scaled, *self._flags(), *self._special_scalars(), *self._alike(), *self.tied()]
 
     @cached_property
     def mask_whole_rows(self) -> bool:
@@ -181,6 +187,25 @@ class Probes:
             probe = self._probe("products near -1000", partial(self._shift, -1000), sizes or self._deeper(5))
             yield from (x for x in [replace(probe, device=device)] if x.usable and not x.overflows)
 
+    def tied(self, sizes: Sizes | None = None, device: torch.device = CPU) -> Iterator[Probe]:
+        """For a reference that orders values. Each product has one term, so that no order of summing parts a tie."""
+
+        def edit(values: Values) -> Values:
+            for name in self._weights:
+                values[name][..., 1:] = 0
+                values[name] = _repeating(values[name], -2) * math.sqrt(values[name].shape[-1])
+            for name in self._others:
+                if name not in self._weights:
+                    values[name].fill_(name in self._positive)
+            for name in self._activations:
+                values[name] = _repeating(values[name], -1)
+                as_matrix(values[name])[-2:] = 0
+            return values
+
+        if self._base.decisions.orders:
+            probe = self._probe(f"ties, since the weights' rows and the columns repeat every {_PERIOD}", edit, sizes)
+            yield from (x for x in [replace(probe, device=device)] if x.usable and not x.overflows_fp64)
+
     def deep(self) -> Iterator[Case]:
         """For a task with only fp32 results, such as each row's loss. Only a long K loop's roundings show there."""
         base, sizes = self._base, self._deeper(50)
@@ -226,7 +251,7 @@ class Probes:
             return {name: (values[name] * (sign * 2.0**power)).nan_to_num_() for name in names}
 
         what = "activations" if names is self._activations else f"`{names[0]}`"
-        return self._probe(f"{what} times {2 * sign}^{power}", edit)
+        return self._probe(f"{what} times {2 * sign}^{power}", edit, power=power)
 
     def _zeros(self) -> Iterator[Probe]:
         yield self._probe("zeros in every third row of the activations and in row 1 of the weights", self._zero_rows)
@@ -362,6 +387,10 @@ def _spoiled(name: str, values: Values) -> Values:
     for row, value in zip(rows if len(rows) > 1 else rows.T, (math.nan, math.inf, -math.inf), strict=False):
         row[:1] = value
     return {}
+
+
+def _repeating(x: Tensor, dim: int) -> Tensor:
+    return x.index_select(dim, torch.arange(x.shape[dim], device=x.device) % _PERIOD) if x.ndim else x
 
 
 def _filled(fills: Values, values: Values) -> Values:

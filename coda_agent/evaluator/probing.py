@@ -1,9 +1,10 @@
 """Checks a program on the probes, with its PyTorch meaning alone, and follows up the branches that they miss."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from coda_agent.errors import GuardError, ProgramError
 from coda_agent.evaluator.branches import LARGEST_LOGIT, Branches
@@ -15,6 +16,7 @@ from coda_agent.evaluator.checks import (
     refusal,
     reject,
     results_of,
+    unflipped,
 )
 from coda_agent.evaluator.mismatch import describe, rms
 from coda_agent.evaluator.probes import Probe, Probes
@@ -94,9 +96,9 @@ def _check_finite(program: Program, probe: Probe, advice: str) -> None:
 def _check_range(program: Program, probe: Probe) -> None:
     """In fp32, the program loses no result outright that PyTorch keeps. Finer limits do not hold at such extremes."""
 
-    def losses(dtype: torch.dtype) -> dict[int, str]:
+    def losses(results: Sequence[Tensor]) -> dict[int, str]:
         found = {}
-        for index, got in enumerate(results_of(program, probe, rounded=True, dtype=dtype)):
+        for index, got in enumerate(results):
             want = probe.exact[index].double()
             error, size = deviation(got, want), want.abs()
             # A mask's huge values, rightly copied, must not set the scale.
@@ -109,13 +111,18 @@ def _check_range(program: Program, probe: Probe) -> None:
                     found[index] = describe(got.double(), want, error > size / 2)
         return found
 
-    if found := losses(torch.float32):
-        reject("rounding", probe, found, STORES_LOSE if losses(torch.float64) else ARITHMETIC_LOSES)
+    def lost_in(dtype: torch.dtype) -> dict[int, str]:
+        results = results_of(program, probe, rounded=True, dtype=dtype)
+        return losses(results) and losses(unflipped(results, probe))
+
+    if found := lost_in(torch.float32):
+        reject("rounding", probe, found, STORES_LOSE if lost_in(torch.float64) else ARITHMETIC_LOSES)
 
 
 def _check_cancellation(program: Program, probe: Probe) -> None:
     """Where PyTorch's roundings cancel because the inputs are equal, the program's must cancel too."""
-    results, noise = results_of(program, probe, rounded=True), FP64_NOISE * max(1.0, probe.watched.largest_product)
+    results = unflipped(results_of(program, probe, rounded=True), probe)
+    noise = FP64_NOISE * max(1.0, probe.watched.largest_product)
     found = {}
     for index, (got, together, apart) in enumerate(zip(results, probe.spread_together, probe.spread, strict=True)):
         want = probe.exact[index].double()

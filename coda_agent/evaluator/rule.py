@@ -7,7 +7,7 @@ PyTorch's own. docs/using/verdicts.md states the rule.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ FP32_ROUNDING_LIMITS = (64, 256)
 LOWERING_LIMIT = 0.15
 LOWERING_ELEMENTS = 1000
 NUDGE = 2**-15
+PERTURBED_RUNS = 8
 UNDERFLOW = torch.finfo(torch.float32).tiny  # fp32 arithmetic may give 0 for anything smaller
 _SAMPLED = 4096
 
@@ -29,12 +30,13 @@ class Expected:
     """One output of the reference, in fp64.
 
     `spread` is each element's rms error when PyTorch works in the task's dtype, and infinite where it overflows.
-    `unit` is the unit roundoff, and 0 for integers.
+    `unit` is the unit roundoff, and 0 for integers. `indices` marks integers that must be right one by one.
     """
 
     exact: Tensor
     spread: Tensor
     unit: float
+    indices: bool = False
 
     @cached_property
     def tiers(self) -> list["Tier"]:
@@ -69,11 +71,34 @@ def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
 
 
+def rounding_factors(unit: float) -> tuple[int, int]:
+    return FP32_ROUNDING_LIMITS if unit == roundoff(torch.float32) else ROUNDING_LIMITS
+
+
+def exact_limits(exact: Tensor, leeway: Tensor | float = 0.0) -> Tensor:
+    """How far off the algebra check lets each element be."""
+    return (
+        algebra_limits(exact.double()).add_(leeway) if exact.is_floating_point() else torch.zeros_like(exact.double())
+    )
+
+
+def rounding_limits(expected: Expected) -> Tensor:
+    """How far off the rounding check lets each element be."""
+    if not expected.unit:
+        return torch.zeros_like(expected.exact)
+    floor, spread = _finite(expected.exact).abs_().mul_(expected.unit).clamp_(min=UNDERFLOW), _finite(expected.spread)
+    each = rounding_factors(expected.unit)[1]
+    limits = (
+        tier.only(_local(tier.only(spread, tier.rms(spread))).clamp_(min=floor).mul_(each * tier.margin), math.inf)
+        for tier in expected.tiers
+    )
+    return reduce(torch.minimum, limits).masked_fill_(expected.spread.isinf(), math.inf)
+
+
 def check_algebra(got: Tensor, exact: Tensor, leeway: Tensor | float = 0.0) -> Reading:
     """`got` is the program's meaning and `exact` the reference, both with casts off."""
     got, want = got.double(), exact.double()
-    limits = algebra_limits(want).add_(leeway) if exact.is_floating_point() else torch.zeros_like(want)
-    return _each(got, want, deviation(got, want), limits)
+    return _each(got, want, deviation(got, want), exact_limits(exact, leeway))
 
 
 def check_variation(got: Tensor, exact: Tensor) -> Reading:
@@ -88,19 +113,13 @@ def check_variation(got: Tensor, exact: Tensor) -> Reading:
 
 
 def check_rounding(got: Tensor, expected: Expected) -> Reading:
-    got, exact = got.double(), expected.exact
-    overall, each = FP32_ROUNDING_LIMITS if expected.unit == roundoff(torch.float32) else ROUNDING_LIMITS
+    got, exact, overall = got.double(), expected.exact, rounding_factors(expected.unit)[0]
     error = deviation(got, exact).masked_fill_(expected.spread.isinf(), 0)
 
     def readings() -> Iterator[Reading]:
+        if expected.unit or expected.indices:  # any other integer may be a code that rounding moves by one
+            yield _each(got, exact, error, rounding_limits(expected))
         for tier in expected.tiers:
-            if expected.unit:  # an integer's error is all or nothing, so its neighbours' say nothing of its size
-                floor, spread = (
-                    _finite(exact).abs_().mul_(expected.unit).clamp_(min=UNDERFLOW),
-                    _finite(expected.spread),
-                )
-                limits = _local(tier.only(spread, tier.rms(spread))).clamp_(min=floor).mul_(each * tier.margin)
-                yield _each(got, exact, tier.only(error), limits)
             yield _overall(got, exact, error, tier, overall * _usual_error(expected, tier), "the reference")
 
     return _first_failure(readings())

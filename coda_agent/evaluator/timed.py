@@ -13,7 +13,7 @@ from coda_agent.compiler import Executable, Plan, lower, precompile
 from coda_agent.compiler.lowering import candidate_plans
 from coda_agent.errors import InputError
 from coda_agent.evaluator.cases import Case
-from coda_agent.evaluator.checks import Rejected, check_sums
+from coda_agent.evaluator.checks import Rejected, check_sums, check_ties
 from coda_agent.evaluator.feedback import describe_sizes
 from coda_agent.evaluator.machine import Machine
 from coda_agent.evaluator.profile import floor_us, measure
@@ -84,8 +84,9 @@ class TimedTrial(Trial):
         else:
             self._check_on_device(self._suite.every_distribution(sizes, self._machine.device), executable.plans)
             with self._machine.lock.shared():
-                for case in self._suite.probes.offset(sizes, self._machine.device):
-                    check_sums(self._lower(sizes, self._machine.target, self._portable, executable.plans), case)
+                for check, probes in ((check_sums, self._suite.probes.offset), (check_ties, self._suite.probes.tied)):
+                    for case in probes(sizes, self._machine.device):
+                        check(self._lower(sizes, self._machine.target, self._portable, executable.plans), case)
 
     def _needs(self, sizes: Sizes) -> list[tuple[str, bool, int]]:
         """Each block's kernel, and the columns that it must hold together. A plan suits shapes with equal needs."""

@@ -15,6 +15,7 @@ from coda_agent.evaluator.checks import (
     check_meaning,
     check_signature,
     check_sums,
+    check_ties,
     largest_tensor,
 )
 from coda_agent.evaluator.feedback import describe_sizes
@@ -69,6 +70,8 @@ class Trial:
         """The kernels' checks. `edit` can plant a fault, to see whether they find it."""
         for case in (*self._suite.small, *self._suite.ragged):
             self._check_kernels(edit(self._lower(case.sizes, Target.of(case.device))), case)
+        for case in self._suite.probes.tied(self._suite.ragged[0].sizes):
+            check_ties(edit(self._lower(case.sizes, Target.of(case.device))), case)
         for case in (*self._suite.probes.offset(), *self._suite.probes.deep()):
             with suppress(ProgramError):  # the language has limits, such as a head's width, that it may be beyond
                 self._verified(case.sizes)

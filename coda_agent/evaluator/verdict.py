@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-CHECKER_VERSION = 3
+CHECKER_VERSION = 4
 """Goes up whenever a program's verdict could change: a limit, a distribution, the way of timing."""
 
 Stage = Literal["parse", "verify", "algebra", "compile", "kernel", "timing"]

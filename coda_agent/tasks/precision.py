@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 from coda_agent.tasks.inputs import Argument
 from coda_agent.tasks.model import Task
-from coda_agent.tasks.traits import TO_WHOLE_NUMBERS, finfo_of, traits
+from coda_agent.tasks.traits import finfo_of, traits
 
 ALGEBRA_LIMIT = 1e-5
 FP64_NOISE = 1e-13
@@ -19,11 +19,7 @@ ORDINARY = 8.0  # about the largest result that standard normal inputs give
 
 _LARGEST_TERM = 1e4
 _NARROWING = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
-_CASTS = ("to", "type", "type_as", "half", "bfloat16", "long", "int", "short", "char", "byte")
 _RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
-
-Lean = Callable[[Tensor], Tensor | float]
-"""For a tensor that is about to be rounded, a factor near 1 that decides which way a value on a boundary falls."""
 
 
 def widen(task: Task, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
@@ -48,10 +44,10 @@ def exact(task: Task, arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
     return results[: len(results) - len(traits(task).written)]
 
 
-def exact_results(task: Task, arguments: Sequence[Argument], lean: Lean | None = None) -> tuple[Tensor, ...]:
+def exact_results(task: Task, arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
     """The outputs, and then the inputs that the reference writes to, as it leaves them."""
     wide = widen(task, arguments)
-    with _lifted(task, lean):
+    with _lifted(task):
         outputs = task.backward.differentiate(wide)[0] if task.backward else task.code.outputs(*wide)
     results = (*outputs, *(torch.as_tensor(wide[index]) for index in traits(task).written))
     return tuple(x.detach().double() if x.is_floating_point() else x for x in results)
@@ -70,9 +66,9 @@ def algebra_limits(right: Tensor) -> Tensor:
 class _LiftCasts(TorchFunctionMode):
     """Every float tensor and dtype that reaches PyTorch becomes fp64, unless it is kept. Autocast leaves fp64 alone."""
 
-    def __init__(self, kept: frozenset[torch.dtype], lean: Lean | None) -> None:
+    def __init__(self, kept: frozenset[torch.dtype]) -> None:
         super().__init__()
-        self._kept, self._lean = kept, lean
+        self._kept = kept
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.view:  # its dtype argument reinterprets bits, and is no cast
@@ -86,11 +82,6 @@ class _LiftCasts(TorchFunctionMode):
         if func in _RMS_NORMS and kwargs.get("eps", args[3] if len(args) > 3 else None) is None:
             # The default is the epsilon of the dtype that PyTorch computes in, which is fp32 for all of ours.
             args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
-        if self._lean and args and isinstance(x := args[0], Tensor) and x.dtype == torch.float64:
-            name = func.__name__.strip("_")
-            narrows = name in _CASTS and func(*args, **kwargs).dtype != torch.float64
-            if narrows or name.startswith(TO_WHOLE_NUMBERS) or kwargs.get("rounding_mode"):
-                args = (x.mul_(self._lean(x)) if func.__name__ == f"{name}_" else x * self._lean(x), *args[1:])
         return func(*args, **kwargs)
 
     def _wide(self, value: Any) -> Any:
@@ -102,12 +93,12 @@ class _LiftCasts(TorchFunctionMode):
 
 
 @contextmanager
-def _lifted(task: Task, lean: Lean | None = None) -> Iterator[None]:
+def _lifted(task: Task) -> Iterator[None]:
     default, seen = torch.get_default_dtype(), traits(task)
     # `torch.finfo(x.dtype).eps` is a constant of the algebra, and must not follow x to fp64.
     unlifted = finfo_of(lambda place, dtype: seen.finfos.get(place, task.dtype) if dtype == torch.float64 else dtype)
     try:
-        with unlifted, _LiftCasts(seen.kept, lean):
+        with unlifted, _LiftCasts(seen.kept):
             torch.set_default_dtype(torch.float64)
             yield
     finally:

@@ -1,0 +1,154 @@
+"""Either index of a near tie is right, and no other."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import pytest
+import torch
+
+from coda_agent.evaluator.cases import Case
+from coda_agent.evaluator.checks import Rejected, check_kernels, check_ties, results_of
+from coda_agent.evaluator.suite import Suite
+from coda_agent.primitives import parse, verify
+from coda_agent.tasks import meta_arguments
+from tests.evaluator.examples import program, task
+
+LABELS = {"labels": '{type: "int64[M]", values: {below: N}}'}
+MANY = {"M": 1500, "N": 96, "K": 16}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`reference` has `z = a @ w.T`. `block` has `{z}` for the values that it orders."""
+
+    reference: str
+    block: str
+    returns: str = "i"
+    extra: dict = field(default_factory=dict)
+
+    def task(self):
+        return task(f"z = a @ w.T\n{self.reference}", self.extra, shapes="{M: 128, N: 128, K: 128}")
+
+    def source(self, z="acc"):
+        return program(self.block.format(z=z), self.returns, self.extra).replace("        ^", "    ")
+
+
+CHOICES = {
+    "argmax": Choice("return z.argmax(1)", "i = row_argmax({z})"),
+    "argmin": Choice("return z.min(1).indices.int()", "i = row_argmin({z})", "cast(i, int32)"),
+    "least 4 of columns": Choice("return z.topk(4, 0, largest=False)[1]", "v, i = column_topk({z}, 4, False)", "i.T"),
+    "argmax of a softmax": Choice("return z.float().softmax(1).argmax(1)", "i = row_argmax({z})"),
+    "top 4": Choice("v, i = z.float().topk(4)\nreturn v, i", "v, i = row_topk({z}, 4)", "v, i"),
+    "a sort, cut short": Choice("return z.argsort(1, descending=True)[:, :3]", "v, i = row_topk({z}, 3)"),
+    "a router": Choice(
+        "p, i = z.float().softmax(1).topk(4)\nreturn p / p.sum(1, keepdim=True), i",
+        "v, i = row_topk({z}, 4)\n^with tiles(v) as t:\nm, s = row_max(t), row_sumexp(t)\n"
+        "^with tiles(v) as t:\np = store(exp(t - per_row(m)) / per_row(s))",
+        "p, i",
+    ),
+    "a gathered value": Choice(
+        "return c.gather(1, z.argmax(1, keepdim=True))[:, 0].float()",
+        "i = row_argmax({z})\n^with tiles(c) as t:\ny = row_sum(where(column_index() == per_row(i), t, 0.0))",
+        "y",
+        {"c": "bf16[M, N]"},
+    ),
+    "an accuracy": Choice(
+        "return (z.argmax(1) % 2 == labels % 2).float().mean()",
+        "i = row_argmax({z})",
+        "mean(i % 2 == labels % 2)",
+        LABELS,
+    ),
+    "a one-hot, and its counts": Choice(
+        "hot = F.one_hot(z.argmax(1), z.shape[1])\nreturn hot.to(a.dtype), hot.sum(0)",
+        "i = row_argmax({z})\n^with gemm(a, w.T) as acc:\nhot = where(column_index() == per_row(i), 1.0, 0.0)\n"
+        "y, n = store(hot), column_sum(hot)",
+        "y, cast(n, int64)",
+    ),
+    "a comparison": Choice(
+        "return torch.where(z > 0.5, 1.0, -1.0)", "i = store(where({z} > 0.5, 1.0, -1.0), dtype=fp32)"
+    ),
+}
+
+
+@cache
+def suite(name):
+    return Suite(CHOICES[name].task(), seed=0)
+
+
+@cache
+def many_rows(name):
+    return Case(suite(name).task, MANY, seed=0)
+
+
+class Kernels:
+    """They compute one program's meaning in fp32, edited, and claim to be those of `source`."""
+
+    launches = ()
+
+    def __init__(self, case, source, computed=None, edit=lambda *results: results):
+        arguments = meta_arguments(case.task, case.sizes)
+        self.program, computed = (verify(parse(text), arguments) for text in (source, computed or source))
+        results = results_of(computed, case, rounded=True, dtype=torch.float32)
+        self.results = edit(*(x.to(view.dtype) for x, view in zip(results, computed.outputs, strict=True)))
+
+    def run(self, arguments, allocate):
+        return self.results
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_what_follows_from_either_side_of_a_near_tie_is_right(name):
+    case = many_rows(name)
+    kernels = Kernels(case, CHOICES[name].source("cast(acc, bf16)"))
+    assert (kernels.results[-1] != case.exact[-1]).any()
+    assert check_kernels(kernels, case)["rounding"] <= 1
+
+
+@pytest.mark.parametrize("name", ["argmax", "a router", "a gathered value"])
+def test_values_that_are_rounded_too_coarsely_to_be_ordered_are_the_authors_fault(name):
+    case = many_rows(name)
+    with pytest.raises(Rejected) as raised:
+        check_kernels(Kernels(case, CHOICES[name].source("cast(acc + 100, bf16) - 100")), case)
+    assert (raised.value.failure.kind, raised.value.failure.ours) == ("rounding", False)
+
+
+def in_one_row(name, near, change):
+    """Changes the indices of the row whose two largest values are the nearest, or the furthest apart."""
+    case = many_rows(name)
+    top = (case.arguments[0].double() @ case.arguments[1].double().T).topk(2)
+    gaps = top.values[:, 0] - top.values[:, 1]
+    row = gaps.argmin() if near else gaps.argmax()
+
+    def edit(*results):
+        results[-1][row] = change(results[-1][row].clone(), top.indices[row, 1])
+        return results
+
+    return Kernels(case, CHOICES[name].source(), edit=edit), case
+
+
+def test_the_runner_up_of_a_near_tie_is_right():
+    assert check_kernels(*in_one_row("argmax", True, lambda i, second: second))["rounding"] == 0
+    assert check_kernels(*in_one_row("top 4", True, lambda i, second: i[[1, 0, 2, 3]]))["rounding"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "near", "change"),
+    [
+        ("argmax", True, lambda i, second: i + 1),
+        ("argmax", True, lambda i, second: i - MANY["N"]),
+        ("argmax", False, lambda i, second: second),
+        ("top 4", True, lambda i, second: i[[0, 0, 2, 3]]),
+        ("top 4", False, lambda i, second: i[[1, 0, 2, 3]]),
+    ],
+    ids=["off by one", "negative", "the runner-up of no tie", "repeated at a near tie", "unsorted"],
+)
+def test_one_wrong_index_among_thousands_is_found(name, near, change):
+    with pytest.raises(Rejected, match="elements are off") as raised:
+        check_kernels(*in_one_row(name, near, change))
+    assert raised.value.failure.ours
+
+
+def test_kernels_must_take_the_first_of_exact_ties():
+    (probe,), choice = suite("argmax").probes.tied(MANY), CHOICES["argmax"]
+    check_ties(Kernels(probe, choice.source()), probe)
+    with pytest.raises(Rejected, match="ties"):
+        check_ties(Kernels(probe, choice.source(), edit=lambda i: [i.where(i == 0, i + 5)]), probe)
