@@ -234,6 +234,7 @@ class Reduction:
     value: Node
     span: int  # how many elements each result covers; a row's last group may have fewer
     payload: tuple[Node, ...] = ()  # further operands, each with an element for each of the value's
+    line: int = 0
 
     @property
     def operands(self) -> tuple[Node, ...]:

@@ -3,18 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from coda_agent.primitives import ir
 from coda_agent.primitives.builder import repeat_to
-from coda_agent.primitives.groups import of_groups, over_groups
+from coda_agent.primitives.groups import GROUP, of_groups, over_groups
 from coda_agent.primitives.ir import Argument, Block, Buffer, IndexCheck, Node, Program, Reduction, Store, Tile, View
 from coda_agent.primitives.maps import CAST, EXACT_DTYPES
 from coda_agent.primitives.rows import ROW, stages
 
 Watch = Callable[[Node, list[Tensor]], None]
+"""Sees each map and each statistic with its operands, and may replace those. A statistic reduces the last dimension."""
 
 
 def meaning(
@@ -24,7 +26,7 @@ def meaning(
     dtype: torch.dtype = torch.float64,
     watch: Watch | None = None,
 ) -> tuple[Tensor, ...]:
-    """The outputs, with floats in `dtype`. The arguments stay as they are. `watch` sees each map and its operands.
+    """The outputs, with floats in `dtype`. The arguments stay as they are.
 
     Stores and casts to a float dtype round only if `rounded` is true or holds that dtype. A cast to fp8 always does.
     """
@@ -113,13 +115,23 @@ class _Machine:
                 if not uses[operand]:
                     del values[operand]  # a tile here is the whole matrix, in fp64
         for reduction in block.reductions:
-            statistic, tiles = reduction.statistic, [values[node].expand(block.rows, -1) for node in reduction.operands]
+            statistic = self.watched(reduction.statistic, reduction.line or reduction.value.line)
+            tiles = [values[node].expand(block.rows, -1) for node in reduction.operands]
             if reduction.axis == "group":
                 self.reduced[reduction] = of_groups(statistic, reduction.span, tiles)
             else:
                 self.reduced[reduction] = statistic.meaning(*(t.T if reduction.axis == "column" else t for t in tiles))
         for store in block.stores:
             self.write(store, values[store.value].expand(store.target.shape))
+
+    def watched(self, statistic: ir.Statistic, line: int) -> ir.Statistic:
+        def meaning(*given: Tensor) -> Tensor:
+            operands = list(given)
+            if self.watch:
+                self.watch(Node(ir.Op(statistic.name), (), ir.Scalar(statistic.kind), None, line), operands)
+            return statistic.meaning(*operands)
+
+        return replace(statistic, meaning=meaning)
 
     def weight(self, view: View, expert: int) -> Tensor:
         """One expert's [K, N]. An argument is widened an expert at a time: all of them in fp64 may not fit."""
@@ -153,7 +165,8 @@ class _Machine:
             number = self.arguments[attribute] if op is ir.SCALAR_ARGUMENT else attribute
             return torch.tensor(number, dtype=self.dtypes[node.kind], device=self.device)
         if op is ir.REDUCED:
-            finished = attribute.statistic.meaning(*map(torch.flatten, operands)) if operands else None
+            statistic = self.watched(attribute.statistic, node.line)
+            finished = statistic.meaning(*map(torch.flatten, operands)) if operands else None
             return (self.reduced[attribute] if finished is None else finished).reshape(node.shape)
         if op is ROW:
             return self.vector(attribute).reshape(-1, 1)
@@ -171,6 +184,8 @@ class _Machine:
             return torch.arange(block.rows, device=self.device)[:, None]
         if op is ir.ACCUMULATOR and block:
             return block.mainloop.meaning(self, attribute).reshape(block.rows, block.width)
+        if op is GROUP:
+            return of_groups(self.watched(attribute[0], node.line), attribute[1], operands)
         if op is CAST:
             return self.cast(operands[0], attribute)
         if op.elementwise and isinstance(node.type, Tile) and node.width is not None:

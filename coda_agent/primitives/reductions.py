@@ -35,7 +35,7 @@ class Elements:
     def reduced(self, statistic: Statistic) -> Node:
         build, span = self.build, self.span
         value, *payload = operands = [maps.as_kind(build, node, statistic.takes) for node in self.operands]
-        reduction = Reduction(statistic, self.axis, value, span, tuple(payload))
+        reduction = Reduction(statistic, self.axis, value, span, tuple(payload), build.line)
         if isinstance(value.type, Vector):
             return build.reduced(reduction, (), max(node.type.after for node in operands))
         block = value.type.block

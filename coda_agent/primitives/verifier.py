@@ -255,6 +255,8 @@ class _Verifier:
         values = [self.evaluate(operand, scope) for operand in operands]
         if isinstance(op, ast.Add) and all(isinstance(value, Products) for value in values):
             return Products((values[0].terms + values[1].terms)[: blocks.MAX_TERMS + 1])
+        if isinstance(op, ast.Eq | ast.NotEq) and all(isinstance(value, torch.dtype) for value in values):
+            return (values[0] == values[1]) == isinstance(op, ast.Eq)
         return self.apply(node, list(zip(operands, values, strict=True)), OPERATORS[type(op)], self.build, *values)
 
     def call(self, node: ast.Call, scope: Scope) -> Any:
