@@ -23,21 +23,22 @@ from coda_agent.graph.layout import (
     strided,
 )
 from coda_agent.graph.nodes import (
+    POSITIONS,
     Concat,
     Constant,
     Graph,
     Input,
     Iota,
-    Lookup,
     Map,
     Mixture,
     Node,
-    Pick,
     Product,
     Real,
     Reduce,
+    Top,
     View,
     as_float,
+    bearer,
     is_number,
     leading,
     unviewed,
@@ -90,8 +91,10 @@ def apply(op: str, *operands: Operand) -> Node:
         return args[0]
     if op in ("add", "mul", "and", "or") and is_number(args[0], _NEUTRAL[op]):
         return args[1]
-    if op == "mul" and is_number(args[0], -1):
+    if (op == "mul" and is_number(args[0], -1)) or (op == "sub" and is_number(args[0], 0)):
         return apply("neg", args[1])
+    if op in ("mul", "div") and is_number(args[1], -1):
+        return apply("neg", args[0])
     if op == "neg" and opened(args[0])[0] == "neg":
         return opened(args[0])[1][0]
     if op in ("add", "sub") and opened(args[1])[0] == "neg":
@@ -134,23 +137,46 @@ def opened(node: Node) -> tuple[str, tuple[Node, ...]]:
     return (node.op, node.args) if isinstance(node, Map) else ("", ())
 
 
-def reduce(op: str, node: Node, spread: Layout, correction: float = 0) -> Node:
+def reduce(op: str, node: Node, spread: Layout, correction: float = 0, *payload: Node) -> Node:
     if not spread.repeats:
-        return apply("div", apply("sub", node, node), 1 - correction) if op == "var" else node
+        if op in POSITIONS:
+            return constant(0, node.size)
+        return apply("div", apply("sub", node, node), 1 - correction) if op == "var" else (node, *payload)[-1]
     order = _own_order(node)
-    if order != dense(node.size) and (reordered := compose(spread, order)):
-        result = reduce(op, view(node, order), spread_of(reordered), correction)
+    movable = order != dense(node.size) and (op not in POSITIONS or _keeps_positions(spread, order))
+    if movable and (reordered := compose(spread, order)):
+        result = reduce(op, view(node, order), spread_of(reordered), correction, *(view(x, order) for x in payload))
         return view(result, inverse(moving(reordered)))
-    if op != "var" and (small := narrowed(node, spread)):
+    if op in ("sum", "mean", "max", "min", "logsumexp") and (small := narrowed(node, spread)):
         count = node.size // small.size
         if op == "logsumexp":
             return apply("add", small, apply("log", constant(count, small.size)))
         return apply("mul", small, count) if op == "sum" else small
-    if spread.pattern == (True, False) and len(spread.runs) == 2:
+    if spread.pattern == (True, False) and not payload:
         rows, width = (run.extent for run in spread.runs)
         if row := narrowed(node, spreading((rows, width), (False, True))):  # every row is the same
             return view(reduce(op, row, strided([(width, 0)]), correction), strided([(rows, 0)]))
-    return Reduce(moving(spread).size, (node,), op, spread, correction)
+    return Reduce(moving(spread).size, (node, *payload), op, spread, correction)
+
+
+def _keeps_positions(spread: Layout, order: Layout) -> bool:
+    """Whether the elements that are reduced together are still in their order after the permutation."""
+    positions = compose(spreading([run.extent for run in spread.runs], [not kept for kept in spread.pattern]), order)
+    return positions is not None and positions == spread_of(positions)
+
+
+def ranked(node: Node, count: int) -> tuple[Node, Node] | None:
+    """If the node indexes the largest or least of rows of `count` elements: each index's row, and its element."""
+    if isinstance(node, Top) and node.indices and node.count == count:
+        rows = view(node.args[0], spreading((node.size // node.k, node.k, count), (True, False, True)))
+        return rows, node.of(node.args[0], indices=False)
+    if (
+        isinstance(node, Reduce)
+        and node.op in POSITIONS
+        and node.spread == spreading((node.size, count), (True, False))
+    ):
+        return node.args[0], reduce(node.op.removeprefix("arg"), node.args[0], node.spread)
+    return None
 
 
 def concat(parts: Sequence[Node], outer: int) -> Node:
@@ -264,16 +290,12 @@ def rebuilt(node: Node, args: Sequence[Node]) -> Node:
         case View():
             return view(args[0], node.layout)
         case Reduce():
-            return reduce(node.op, args[0], node.spread, node.correction)
+            return reduce(node.op, args[0], node.spread, node.correction, *args[1:])
         case Concat():
             return concat(args, node.outer)
-        case Mixture():
-            return Mixture(node.size, tuple(args), node.batch, node.rows, node.columns, node.dtype)
-        case Product():
+        case Product() if not isinstance(node, Mixture):
             return product(args, node.batch, node.rows, node.columns, node.dtype)
-        case Pick():
-            return Pick(node.size, tuple(args), node.ignore)
-    return Lookup(node.size, tuple(args))
+    return type(node)(*(tuple(args) if name == "args" else getattr(node, name) for name in node.__match_args__))
 
 
 def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:
@@ -284,7 +306,7 @@ def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:
         current = rebuilt(node, [new[arg] for arg in node.args])
         new[node] = rule(current) or current
         if node in names:
-            names.setdefault(new[node], names[node])
+            names.setdefault(bearer(new[node]), names[node])
         if node in rounded:
             rounded.setdefault(new[node], rounded[node])
     return Graph(graph.outputs, names, rounded).returning(new[output.node] for output in graph.outputs)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import sympy
@@ -19,6 +19,10 @@ from coda_agent.primitives.sizes import Size
 
 # Whether a head or group of this width fits in one tile at every shape. The flag says that it is a whole row.
 Narrow = Callable[[int, bool], bool]
+
+POSITIONS = ("argmax", "argmin")
+_CONDITIONS = {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"}
+_EXACT = {"add", "sub", "mul", "neg", "abs", "floordiv", "mod", "minimum", "maximum", "clamp", "where"}  # on integers
 
 
 class CannotRewrite(CodaError):
@@ -71,6 +75,11 @@ class Node(metaclass=_Interned):
     def depth(self) -> int:
         """The most products in a chain that ends here."""
         return isinstance(self, Product) + max((arg.depth for arg in self.args), default=0)
+
+    @cached_property
+    def kind(self) -> torch.dtype:
+        """The dtype in which a block holds the value: bool, int64 or fp32."""
+        return _kind(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,8 +171,16 @@ class Mixture(Product):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduce(Node):
-    """`spread` would repeat the result over the argument: the runs that it repeats are the ones reduced."""
+class Statistic(Node):
+    """A few numbers for each run of the first argument's elements."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Statistic):
+    """`spread` would repeat the result over the argument: the runs that it repeats are the ones reduced.
+
+    An `expectation` has two arguments: the logits, and the values that their softmax weighs.
+    """
 
     op: str
     spread: Layout
@@ -172,6 +189,24 @@ class Reduce(Node):
     @property
     def count(self) -> int:
         return self.args[0].size // self.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Top(Statistic):
+    """The `k` largest or least of every `count` adjacent elements, in order, or else their `indices`."""
+
+    count: int
+    k: int
+    largest: bool
+    indices: bool
+
+    def of(self, x: Node, indices: bool) -> "Top":
+        return Top(self.size, (x,), self.count, self.k, self.largest, indices)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dropout(Node):
+    """Of `x`, then `p` and the seed. It is no map, since its mask goes by each element's place in `x`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -200,7 +235,7 @@ class Lookup(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pick(Node):
+class Pick(Statistic):
     """`x[row, labels[row]]`, and zero where the label is `ignore`."""
 
     ignore: int
@@ -239,13 +274,13 @@ class Graph:
     @cached_property
     def vectors(self) -> set[Node]:
         """What is small enough to compute between blocks: statistics, and arrays with no more entries than one."""
-        sizes = {1} | {node.size for node in self.nodes if isinstance(node, Reduce | Pick)}
+        sizes = {1} | {node.size for node in self.nodes if isinstance(node, Statistic)}
         found: set[Node] = set()
         for node in self.nodes:
             match node:
                 case _ if unviewed(node) in self.written:  # only a block may read what a block overwrites
                     small = False
-                case Reduce() | Pick() | Constant():
+                case Statistic() | Constant():
                     small = True
                 case Input():
                     small = node.size in sizes or node.size in node.shape or not node.dtype.is_floating_point
@@ -285,6 +320,11 @@ def unviewed(node: Node) -> Node:
     return node.base if isinstance(node, View) else node
 
 
+def bearer(node: Node) -> Node:
+    """The node that takes this one's name. A slice has a name of its own, and a transpose or a repetition has not."""
+    return node.base if isinstance(node, View) and moving(node.layout).size == node.base.size else node
+
+
 def layout_of(node: Node) -> Layout:
     return node.layout if isinstance(node, View) else dense(node.size)
 
@@ -301,10 +341,39 @@ def is_number(node: Node, value: float) -> bool:
     )
 
 
-def reductions_in(node: Node) -> list[Reduce | Pick]:
+def reductions_in(node: Node) -> list[Statistic]:
     """The reductions that the node reads with no product or other reduction in between."""
-    nodes = walk([node], lambda node: () if isinstance(node, Reduce | Pick | Product) else node.args)
-    return [node for node in nodes if isinstance(node, Reduce | Pick)]
+    nodes = walk([node], lambda node: () if isinstance(node, Statistic | Product) else node.args)
+    return [node for node in nodes if isinstance(node, Statistic)]
+
+
+def _kind(node: Node) -> torch.dtype:
+    match node:
+        case Input():
+            return (
+                torch.float32
+                if node.dtype.is_floating_point
+                else torch.bool
+                if node.dtype == torch.bool
+                else torch.int64
+            )
+        case Constant():
+            return (
+                torch.bool
+                if isinstance(node.value, bool)
+                else torch.int64
+                if isinstance(node.value, int)
+                else torch.float32
+            )
+        case Map() if node.op in _CONDITIONS:
+            return torch.bool
+        case Iota() | Top(indices=True) | Map(op="int") | Reduce(op="argmax" | "argmin"):
+            return torch.int64
+        case Map() if node.op in _EXACT:
+            return reduce(torch.promote_types, (arg.kind for arg in node.args))
+        case View() | Lookup() | Concat():
+            return node.args[0].kind
+    return torch.float32
 
 
 def rows_of(node: Node) -> int:
@@ -316,6 +385,11 @@ def rows_of(node: Node) -> int:
             return node.size // next((size for size in reversed(node.shape) if size > 1), 1)
         case Map():
             return rows_of(leading(node.args))
+        case Dropout():
+            return rows_of(node.args[0])
+        case Top():
+            rows = rows_of(node.args[0])
+            return node.size // node.k if node.size // node.k % rows else rows
         case Lookup():
             return node.args[1].size
         case Concat():
@@ -326,7 +400,7 @@ def rows_of(node: Node) -> int:
         case View() if node.layout.runs:
             rows, (extent, stride) = rows_of(node.base), node.layout.runs[0]
             whole = extent * stride == node.base.size and extent % rows == 0 and moving(node.layout).size > 1
-            return rows if whole else node.size // node.layout.runs[-1].extent
+            return rows if whole and (rows > 1 or not node.layout.repeats) else node.size // node.layout.runs[-1].extent
     return node.size
 
 

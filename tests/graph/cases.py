@@ -26,6 +26,8 @@ INPUTS = {
     "wq": '{type: "bf16[Hq*Dh, K]", values: weight}',
     "cos": "fp32[M, Dh/2]",
     "sin": "fp32[M, Dh/2]",
+    "seed": '{type: "int64[]", values: seed}',
+    "p": "0.1",
     "eps": "1e-5",
     "alpha": "0.3",
 }
@@ -326,7 +328,7 @@ REDUCTIONS = {
         1, "x; w; b", Z + "m = z.amax(1, True)\nreturn m.softmax(1) * m.logsumexp(1, True)"
     ),
     "largest probability": Case(1, "x; w", "(x @ w.T).softmax(-1).amax(-1)"),
-    "entropy": Case(2, "x; w", "p = (x @ w.T).log_softmax(-1)\nreturn -(p.exp() * p).sum(-1)"),
+    "entropy": Case(1, "x; w", "p = (x @ w.T).log_softmax(-1)\nreturn -(p.exp() * p).sum(-1)"),
     "logsumexp spelt out": Case(1, "x; w; b", Z + "m = z.amax(1)\nreturn m + (z - m[:, None]).exp().sum(1).log()"),
     "attention": Case(
         3,
@@ -374,7 +376,7 @@ REDUCTIONS = {
     "squared error": Case(1, "x; w; res", "F.mse_loss(x @ w.T, res)"),
     "binary cross entropy": Case(1, "x; w; res", "F.binary_cross_entropy_with_logits(x @ w.T, res.sigmoid())"),
     "divergence": Case(
-        2, "x; w; w2", "F.kl_div((x @ w.T).log_softmax(1), (x @ w2.T).softmax(1), reduction='batchmean')"
+        1, "x; w; w2", "F.kl_div((x @ w.T).log_softmax(1), (x @ w2.T).softmax(1), reduction='batchmean')"
     ),
     "rows, columns and all": Case(1, "x; w; b", Z + "return z, z.amin(1), z.sum(0), z.max(), z.var(0), z.std()"),
     "mean over a sequence": Case(1, "xs; w", "F.gelu(xs @ w.T).mean(1)"),
@@ -388,6 +390,66 @@ REDUCTIONS = {
     "statistic added to an input": Case(
         2, "x; w; b", Z + "return F.gelu(z.relu().mean(1, True).logsumexp(1, True)) + x"
     ),
+}
+
+ST = "s, t = x @ w.T / alpha, y @ v.T / alpha\n"
+TWO_HEADS = f"x; w; y: bf16[M, H]; v: {weight('N, H')}; alpha"
+EXPECTATIONS = {
+    "entropy from the logits": Case(1, "xs; w", "z = xs @ w.T\nreturn z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1)"),
+    "entropy by entr": Case(1, "x; w; b", Z + "return torch.special.entr(z.softmax(1)).sum(1).mean()"),
+    "entropy of columns by xlogy": Case(1, "x; w", "p = (x @ w.T).softmax(0)\nreturn -torch.xlogy(p, p).sum(0)"),
+    "reverse divergence of live rows": Case(
+        1,
+        TWO_HEADS + "; live: bool[M]",
+        ST + "each = F.kl_div(t.log_softmax(1), s.log_softmax(1), log_target=True, reduction='none')\n"
+        "return (each * live[:, None]).mean()",
+    ),
+    "symmetric divergence": Case(
+        1, TWO_HEADS, ST + "return ((s.softmax(1) - t.softmax(1)) * (s.log_softmax(1) - t.log_softmax(1))).sum(1)"
+    ),
+    "labels from a teacher": Case(1, TWO_HEADS, ST + "return F.cross_entropy(s, t.softmax(1))"),
+    "divergence over some classes": Case(
+        1,
+        TWO_HEADS + "; left_out: bool[N]",
+        ST + "return (t.softmax(1) * s.log_softmax(1)).masked_fill(left_out, 0).sum(1)",
+    ),
+    "expected value": Case(1, "x; w; g", "(x @ w.T).softmax(-1) @ g"),
+    "masked softmax": Case(2, "x; w; keep: bool[M, N]", "(x @ w.T).masked_fill(~keep, -1e9).softmax(-1)"),
+}
+
+RANKS = {
+    "argmax": Case(1, "xs; w", "(xs @ w.T).argmax(-1)"),
+    "least of each column, and where": Case(1, "x; w; b", Z + "return z.min(0)"),
+    "likeliest class and its probability": Case(1, "x; w", "(x @ w.T).softmax(-1).max(-1, keepdim=True)"),
+    "log-probability of the argmax": Case(
+        1, "x; w", "z = x @ w.T\nbest = z.argmax(1, True)\nreturn best, z.log_softmax(1).gather(1, best)"
+    ),
+    "argmax of each head": Case(1, "x; wq", HEADS + "return q.argmax(-1)"),
+    "argmax of a whole transpose": Case(2, "x; w", "(x @ w.T).T.argmax()"),
+    "accuracy": Case(1, "x; w; labels", "((x @ w.T).argmax(1) == labels).float().mean()"),
+    "nearest row": Case(2, "x; w", "w[(x @ w.T).argmax(1)]"),
+    "top of a softmax": Case(1, "x; w", "(x @ w.T).float().softmax(-1).topk(4)"),
+    "least few of each column": Case(1, "x; w; k: 6", "(x @ w.T).topk(k, 0, largest=False).values"),
+    "router that renormalizes": Case(
+        2, "x; w", "gates, ids = (x @ w.T).float().softmax(-1).topk(8)\nreturn gates / gates.sum(-1, True), ids"
+    ),
+    "router that gathers": Case(
+        1, "x; w", "z = x @ w.T\nids = z.topk(2).indices\nreturn z.sigmoid().gather(1, ids), ids"
+    ),
+    "router with a bias": Case(
+        2, "x; w; b", "s = (x @ w.T).sigmoid()\nids = (s + b).topk(3).indices\nreturn s.gather(1, ids), ids"
+    ),
+    "router with dense gates": Case(
+        2, "x; w", "z = x @ w.T\ntop, ids = z.topk(2)\nreturn torch.zeros_like(z).scatter(1, ids, top.sigmoid())"
+    ),
+}
+
+DROPOUT = {
+    "two dropouts": Case(
+        2, "xs; w; down; p; seed", "xs + dropout(dropout(F.gelu(xs @ w.T), p, seed) @ down.T, 0.25, seed + 1)"
+    ),
+    "dropout of a transpose": Case(1, "x; w; p; seed", "dropout((x @ w.T).T, p, seed)"),
+    "halves of a dropout": Case(2, "x; w: bf16[2*H, K]; p; seed", "F.glu(dropout(x @ w.T, p, seed))"),
 }
 
 BACKWARD = {
@@ -406,4 +468,5 @@ BACKWARD = {
     "cross entropy": Case(4, "x; w; padded", "F.cross_entropy(x @ w.T, padded)", "gradients: [x, w]"),
 }
 
-CASES = PRODUCTS | MAPS | GATES | ROPE | NORMS | REDUCTIONS | {f"backward of {n}": c for n, c in BACKWARD.items()}
+CASES = PRODUCTS | MAPS | GATES | ROPE | NORMS | REDUCTIONS | EXPECTATIONS | RANKS | DROPOUT
+CASES |= {f"backward of {n}": c for n, c in BACKWARD.items()}

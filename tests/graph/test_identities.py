@@ -19,4 +19,5 @@ def test_both_sides_of_an_identity_are_equal(identity):
     names |= {name: getattr(torch, name) for name in ("exp", "log", "where", "sigmoid", "sqrt", "rsqrt")}
     names |= {"var": lambda z: z.var(1, correction=0, keepdim=True), "silu": torch.nn.functional.silu}
     names |= {"int": torch.Tensor.long, "float": torch.Tensor.double, "x": x, "y": y, "m": m, "c": y > 0, "n": 7}
+    names["y"] = y.exp() if "log(y)" in identity.pattern else y
     torch.testing.assert_close(eval(identity.pattern, names), eval(identity.result, names), equal_nan=True)

@@ -84,6 +84,27 @@ def test_a_cast_that_is_the_operator_is_kept(dtype, name):
     assert f"acc - cast(acc, {name})" in candidates(task)[0]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "z.softmax(1)",
+        "z.log_softmax(0)",
+        "z.softmax(1).to(x.dtype) @ w",
+        "F.cross_entropy(z, labels, reduction='none')",
+        "z.softmax(1).topk(2).values",
+    ],
+)
+def test_a_softmax_of_a_wholly_masked_row_is_uniform(body):
+    task = Case(
+        0, "x; w; labels; hide: bool[M, N]", f"z = (x @ w.T).float().masked_fill(hide, -1e9)\nreturn {body}"
+    ).task()
+    *others, hide = draw(task, derive_shape(task, "small"))
+    arguments = (*others, torch.ones_like(hide))
+    for source in candidates(task):
+        (found,) = run(source, arguments, rounded=True, dtype=torch.float32)
+        torch.testing.assert_close(found.double(), exact(task, arguments)[0], rtol=2e-2, atol=2e-3)
+
+
 def test_a_cast_to_narrow_integers_wraps_around():
     task = Case(1, "x; w", "n = (x @ w.T * 300).int()\nreturn n.to(torch.int8).float() + n.to(torch.uint8)").task()
     arguments = draw(task, derive_shape(task, "small"))
@@ -153,7 +174,6 @@ def test_a_value_that_is_used_twice_at_every_step_does_not_blow_up():
     [
         ("(x @ w.T).sort(1).values", "`sort`"),
         ("(x @ w.T).cumsum(1)", "`cumsum`"),
-        ("(x @ w.T).max(1).indices", "the indices of `max`"),
         ("F.dropout(x @ w.T, 0.5)", "which is random"),
         ("z = x @ w.T\nreturn z[z > 0]", "indexing by a mask"),
         ("x @ w.T * x.max().item()", r"`\.item\(\)`"),

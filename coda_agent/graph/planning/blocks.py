@@ -22,7 +22,7 @@ from coda_agent.graph.nodes import (
     unviewed,
     walk,
 )
-from coda_agent.graph.planning.jobs import Job, Ledger, Store, Work, value_of
+from coda_agent.graph.planning.jobs import Job, Ledger, Store, Work, value_of, values_of
 from coda_agent.graph.planning.steps import Scope, State, Step, reduction_step
 
 MAX_SIBLINGS = 3  # accumulators in a block, where sharing it is optional: more leave too few registers for a wide tile
@@ -35,7 +35,7 @@ class Block:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return list(self.scope.walk(map(value_of, self.jobs)))
+        return list(self.scope.walk(value for job in self.jobs for value in values_of(job)))
 
     @cached_property
     def products(self) -> list[Product]:
@@ -193,7 +193,7 @@ def _left_behind(block: Block, before: Ledger, after: Ledger, goals: Sequence[Jo
         return bool(work and not work.needs and products.issuperset(work.products))
 
     def frontier_of(work: Work) -> list[Node]:
-        nodes = walk([value_of(work.job)], lambda node: () if is_ours(node) else work.scope.step(node).args)
+        nodes = walk(values_of(work.job), lambda node: () if is_ours(node) else work.scope.step(node).args)
         return [node for node in nodes if is_ours(node) and products.intersection(work.scope.products([node]))]
 
     later = [work for work in after.pending(goals).values() if products.intersection(work.products)]

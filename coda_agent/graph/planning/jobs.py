@@ -16,9 +16,10 @@ from coda_agent.graph.nodes import (
     Mixture,
     Node,
     Output,
-    Pick,
     Product,
     Reduce,
+    Statistic,
+    Top,
     View,
     reductions_in,
     rows_of,
@@ -41,7 +42,7 @@ class Store:
         return self.node if isinstance(self.node, Concat) and self.part is not None else None
 
 
-Job = Store | Reduce | Pick
+Job = Store | Statistic
 
 
 def value_of(job: Job) -> Node:
@@ -49,6 +50,11 @@ def value_of(job: Job) -> Node:
     if isinstance(job, Store):
         return job.node if job.part is None else job.node.args[job.part]
     return job.args[0]
+
+
+def values_of(job: Job) -> tuple[Node, ...]:
+    """That value, and any that a reduction carries along with it."""
+    return job.args if isinstance(job, Reduce) else (value_of(job),)
 
 
 def operand_store(product: Product, operand: Node) -> Store | None:
@@ -81,7 +87,7 @@ class Ledger:
         """Later blocks may read these stores: all with `keep`, or else those that round as the reference does."""
         done, kept = self.done.union(jobs), dict(self.kept)
         for store in (replace(job, part=None) for job in jobs if isinstance(job, Store)):
-            precise = store.dtype == torch.float32 or store == self.intermediate(store.node)
+            precise = store.dtype == store.node.kind or store == self.intermediate(store.node)
             if (keep or precise) and done.issuperset(self.parts(store)):
                 kept.setdefault(store.node, store)
         finished = frozenset(kept).union(job for job in done if not isinstance(job, Store))
@@ -89,7 +95,7 @@ class Ledger:
 
     def intermediate(self, node: Node) -> Store:
         """In 16 bits only where the reference rounds too: elsewhere it may be keeping digits that matter."""
-        return Store(node, self.graph.rounded.get(node, torch.float32))
+        return Store(node, self.graph.rounded.get(node, node.kind))
 
     def returned(self, output: Output) -> Store | None:
         """The store that makes this output. There is none for an input, or for a vector made between blocks."""
@@ -98,8 +104,10 @@ class Ledger:
             lasts = output.aliases or base not in self.graph.written
             return None if lasts and base.dtype == output.dtype else Store(base, output.dtype)
         reductions = reductions_in(base)
-        pooled = all(isinstance(r, Reduce) and self.state.is_group(r) and r.size > rows_of(r) for r in reductions)
-        return Store(base, output.dtype) if base not in self.state.vectors or (reductions and pooled) else None
+        groups = list(filter(self.state.is_group, reductions))
+        pooled = groups and groups == reductions and all(r.size > rows_of(r) for r in groups)
+        spread = any(r.size < base.size for r in groups)
+        return Store(base, output.dtype) if base not in self.state.vectors or pooled or spread else None
 
     def parts(self, store: Store) -> list[Job]:
         if isinstance(store.node, Concat) and not self.state.can_join(store.node):
@@ -110,13 +118,13 @@ class Ledger:
         """The jobs that put a node in memory."""
 
         def is_between_blocks(node: Node) -> bool:
-            by_a_block = isinstance(node, Pick) or (isinstance(node, Reduce) and not self.state.is_between(node))
+            by_a_block = isinstance(node, Statistic) and not self.state.is_between(node)
             return node in self.state.vectors and node not in self.state.finished and not by_a_block
 
         jobs: list[Job] = []
         for source in walk([node], lambda inner: inner.args if is_between_blocks(inner) else ()):
             if not (is_between_blocks(source) or isinstance(source, Input | Iota) or source in self.state.finished):
-                jobs += [source] if isinstance(source, Reduce | Pick) else self.parts(self.intermediate(source))
+                jobs += [source] if isinstance(source, Statistic) else self.parts(self.intermediate(source))
         return jobs
 
     def pending(self, goals: Iterable[Job]) -> dict[Job, Work]:
@@ -144,10 +152,10 @@ class Ledger:
         last = Step("store") if isinstance(job, Store) else reduction_step(job, scope)
         if last is None or value.size % rows or (isinstance(job, Store) and job.whole and rows % job.whole.outer):
             return None
-        products = scope.products([value])
+        products = scope.products(values_of(job))
         stores = (operand_store(product, operand) for product in products for operand in product.args)
         needs = [need for store in stores if store for need in self.parts(store)]
-        for step in (*map(scope.step, scope.walk([value])), last):
+        for step in (*map(scope.step, scope.walk(values_of(job))), last):
             needs += [need for read in step.reads for need in self.fetch(read.source)]
         needs = [need for need in dict.fromkeys(needs) if need not in self.done]
         return None if job in needs or (scope.frame.batch and not products) else Work(job, scope, products, needs)
@@ -155,10 +163,11 @@ class Ledger:
     def _frames(self, job: Job) -> Iterator[Frame]:
         """The blocks that might do the job, the most natural first."""
         value = value_of(job)
-        yield from map(frame_of, self.state.products_in(value))
+        yield from (frame_of(product) for each in values_of(job) for product in self.state.products_in(each))
         counts = [rows_of(value)]
         if not isinstance(job, Store):
-            counts += [job.size, value.size // job.size]
+            runs = job.size // job.k if isinstance(job, Top) else job.size
+            counts += [runs, value.size // runs]
         elif job.whole:
             counts.append(job.whole.outer)
         for node in self.state.on_chip(value):
@@ -168,9 +177,9 @@ class Ledger:
         for rows in dict.fromkeys(counts):
             if value.size % rows == 0:
                 trial = Scope(self.state, Frame(rows, 0))  # every width divides zero
-                yield Frame(rows, max(node.size for node in trial.walk([value])) // rows)
+                yield Frame(rows, max(node.size for node in trial.walk(values_of(job))) // rows)
 
 
 def _awkwardness(work: Work) -> tuple[bool, int]:
-    steps = map(work.scope.step, work.scope.walk([value_of(work.job)]))
+    steps = map(work.scope.step, work.scope.walk(values_of(work.job)))
     return not work.products, sum(step.call == "copy" for step in steps)

@@ -10,6 +10,7 @@ from coda_agent.graph.layout import Layout, columns, dense, moving, pieces, spli
 from coda_agent.graph.nodes import (
     Concat,
     Constant,
+    Dropout,
     Input,
     Iota,
     Lookup,
@@ -20,6 +21,8 @@ from coda_agent.graph.nodes import (
     Pick,
     Product,
     Reduce,
+    Statistic,
+    Top,
     View,
     layout_of,
     reductions_in,
@@ -80,7 +83,7 @@ class State:
         """What the block that computes this value may have to hold."""
 
         def below(node: Node) -> Iterable[Node]:
-            opaque = isinstance(node, Product | Pick | Lookup) or (isinstance(node, Reduce) and not self.is_group(node))
+            opaque = isinstance(node, Product | Lookup) or (isinstance(node, Statistic) and not self.is_group(node))
             return () if opaque or node in self.finished else node.args
 
         return (found for found in walk([node], below) if found not in self.finished)
@@ -89,13 +92,15 @@ class State:
         """The products that this value would need, the latest first."""
         return sorted((n for n in self.on_chip(node) if isinstance(n, Product)), key=lambda product: -product.depth)
 
-    def is_between(self, node: Reduce) -> bool:
+    def is_between(self, node: Statistic) -> bool:
         """Whether it is a whole vector's statistic, which needs no block."""
-        return node.size == 1 and node.args[0] in self.vectors
+        return isinstance(node, Reduce) and node.size == 1 and self.vectors.issuperset(node.args)
 
-    def is_group(self, node: Reduce) -> bool:
+    def is_group(self, node: Statistic) -> bool:
         """Whether it is ready in its own block."""
-        return node.spread.pattern == (True, False) and self.is_narrow(node.count, node.size <= rows_of(node.args[0]))
+        if not isinstance(node, Reduce) or node.spread.pattern != (True, False):
+            return False
+        return self.is_narrow(node.count, node.size <= rows_of(node.args[0]))
 
     def can_join(self, node: Concat) -> bool:
         """Whether halving its heads again and again arrives at its parts."""
@@ -129,6 +134,8 @@ class Scope:
                     return Step("accumulator")
                 case Map():
                     return Step(node.op, node.args)
+                case Dropout():
+                    return Step("dropout", node.args)
                 case Reduce():
                     return Step(f"group_{node.op}", node.args, numbers=(node.count, *_correction(node)))
                 case Concat() if node.outer % self.frame.rows == 0 and self.state.can_join(node):
@@ -139,17 +146,17 @@ class Scope:
     def _in_memory(self, node: Node) -> bool:
         if isinstance(node, Input) or node in self.state.finished:
             return True
-        if isinstance(node, Reduce | Pick):
+        if isinstance(node, Statistic):
             return not self._is_ready(node)
         if node in self.state.vectors and not isinstance(node, View) and (reductions := reductions_in(node)):
             return not any(self._is_ready(reduction) for reduction in reductions)
         return False
 
-    def _is_ready(self, node: Reduce | Pick) -> bool:
+    def _is_ready(self, node: Statistic) -> bool:
         """Whether this block can compute the reduction and use it too."""
-        if not isinstance(node, Reduce) or node in self.state.finished or not self.state.is_group(node):
+        if node in self.state.finished or not self.state.is_group(node):
             return False
-        frames = [frame_of(product) for product in self.state.products_in(node.args[0])]
+        frames = [frame_of(product) for arg in node.args for product in self.state.products_in(arg)]
         fits = node.size % self.frame.rows == 0 and (self.frame.rows * self.frame.width) % node.args[0].size == 0
         return fits and (self.frame in frames or not frames)
 
@@ -253,15 +260,21 @@ def _join(node: Concat) -> Step:
     return Step("interleave", sides) if half == 1 else Step("join", sides, numbers=(node.width,))
 
 
-def reduction_step(node: Reduce | Pick, scope: Scope) -> Step | None:
+def reduction_step(node: Statistic, scope: Scope) -> Step | None:
     """The primitive that leaves this reduction in memory after the block, if the block's rows suit it."""
     rows, value = scope.frame.rows, node.args[0]
     if isinstance(node, Pick):
         return Step("pick", (value,), (scope.read(node.args[1]),), (node.ignore,)) if node.size == rows else None
+    if isinstance(node, Top):
+        runs, options = node.size // node.k, (node.k,) if node.largest else (node.k, "largest=False")
+        if runs == rows:
+            return Step("row_topk", node.args, numbers=options)
+        return None if runs % rows else Step("group_topk", node.args, numbers=(node.count, *options))
+    assert isinstance(node, Reduce)
     if node.spread.pattern == (False, True):
-        return Step(f"column_{node.op}", (value,), numbers=_correction(node)) if node.count == rows else None
+        return Step(f"column_{node.op}", node.args, numbers=_correction(node)) if node.count == rows else None
     if node.size == rows:
-        return Step(f"row_{node.op}", (value,), numbers=_correction(node))
-    if node.size % rows == 0:
-        return Step(f"group_{node.op}", (value,), numbers=(node.count, *_correction(node)))
+        return Step(f"row_{node.op}", node.args, numbers=_correction(node))
+    if node.size % rows == 0 and node.spread.pattern == (True, False):
+        return Step(f"group_{node.op}", node.args, numbers=(node.count, *_correction(node)))
     return None

@@ -8,9 +8,19 @@ from collections import Counter
 import torch
 
 from coda_agent.graph.layout import columns, strided
-from coda_agent.graph.nodes import CannotRewrite, Input, Mixture, Node, Pick, Product, Reduce, View, unviewed
+from coda_agent.graph.nodes import (
+    CannotRewrite,
+    Input,
+    Mixture,
+    Node,
+    Product,
+    Statistic,
+    Top,
+    View,
+    unviewed,
+)
 from coda_agent.graph.planning.blocks import Block, Plan
-from coda_agent.graph.planning.jobs import Store, value_of
+from coda_agent.graph.planning.jobs import Store, value_of, values_of
 from coda_agent.graph.planning.steps import Access, Step, reduction_step
 from coda_agent.graph.printing.loads import Loader, row_shape
 from coda_agent.graph.printing.numbers import Numbers
@@ -53,7 +63,7 @@ class _BlockPrinter:
         self.splits: dict[tuple[Node, int], list[str]] = {}
         users = {(None if self.step(n).call == "split" else n, *self.step(n).args) for n in block.nodes}
         self.inner_uses = Counter(arg for _, *args in users for arg in args)
-        self.uses = self.inner_uses + Counter(map(value_of, block.jobs))
+        self.uses = self.inner_uses + Counter(value for job in block.jobs for value in values_of(job))
 
     def lines(self) -> list[str]:
         owner = self.frame.owner
@@ -64,7 +74,7 @@ class _BlockPrinter:
         order = {node: place for place, node in enumerate(self.listing.graph.nodes)}
         for job in sorted(self.block.jobs, key=lambda job: (not isinstance(job, Store), order.get(value_of(job), 0))):
             if not isinstance(job, Store):
-                results[job] = self._reduction(job)
+                results |= {} if job in results else self._reduction(job)
             elif job.part is None:
                 results[job] = self._store(job)
             else:
@@ -142,7 +152,7 @@ class _BlockPrinter:
 
     def _round(self, node: Node) -> bool:
         dtype, step = self.listing.plan.roundings.get(node), self.step(node)
-        jobs = [job for job in self.block.jobs if value_of(job) is node]
+        jobs = [job for job in self.block.jobs if node in values_of(job)]
         stored = {job.dtype if isinstance(job, Store) else None for job in jobs}
         if not dtype or step.reads or not node.args or isinstance(node, View) or torch.float32 in stored:
             return False
@@ -212,15 +222,19 @@ class _BlockPrinter:
         target = viewed(memory[key], layout, (*self.rows, layout.size // self.frame.rows))
         self.body.append(call("store", [self._value(value_of(job)), f"into={target.text}"]))
 
-    def _reduction(self, job: Reduce | Pick) -> Tensor:
+    def _reduction(self, job: Statistic) -> dict[Node | Store, Tensor]:
         step = reduction_step(job, self.block.scope)
         assert step
-        numbers = () if step.numbers == (NO_LABEL,) else map(self.number, step.numbers)
-        text = call(step.call, [self._value(step.args[0]), *map(self.loader.by_rows, step.reads), *numbers])
-        name = self.names.new(self.wishes.get(job), role(job))
-        self.body.append(f"{name} = {text}")
-        if step.call.startswith("column"):
-            return self.listing.text(name, (job.size,))
-        return self.listing.text(
-            name, (*self.rows, job.size // self.frame.rows) if step.call.startswith("group") else self.rows
-        )
+        numbers = () if step.numbers == (NO_LABEL,) else map(self._option, step.numbers)
+        text = call(step.call, [*map(self._value, step.args), *map(self.loader.by_rows, step.reads), *numbers])
+        listed = [job.k] if isinstance(job, Top) else []
+        runs = job.size // math.prod(listed)
+        shape = (*self.rows, runs // self.frame.rows) if step.call.startswith("group") else self.rows
+        shape = (runs,) if step.call.startswith("column") else (*shape, *listed)
+        results = [job.of(job.args[0], indices) for indices in (False, True)] if isinstance(job, Top) else [job]
+        names = {node: self.names.new(self.wishes.get(node), role(node)) for node in results if node in self.block.jobs}
+        self.body.append(f"{', '.join(names.get(node, '_') for node in results)} = {text}")
+        return {node: self.listing.text(name, shape) for node, name in names.items()}
+
+    def _option(self, option: float | str) -> str:
+        return option if isinstance(option, str) else self.number(option)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from coda_agent.graph.layout import Layout, places
-from coda_agent.graph.nodes import CannotRewrite, Map, Node, Pick, Reduce
+from coda_agent.graph.nodes import CannotRewrite, Map, Node, Pick, Reduce, Top
 from coda_agent.primitives.ir import DTYPE_NAMES
 from coda_agent.primitives.registry import PRIMITIVES
 from coda_agent.primitives.verifier import CONSTANTS
@@ -28,6 +28,10 @@ _STATISTICS = {
     "min": "least",
     "var": "variance",
     "logsumexp": "lse",
+    "sumexp": "exp_sum",
+    "expectation": "expected",
+    "argmax": "best",
+    "argmin": "best",
 }
 
 
@@ -64,6 +68,8 @@ def role(node: Node) -> str:
         if isinstance(value, Map) and value.op == "mul" and len(set(value.args)) == 1 and node.op in ("sum", "mean"):
             return "squares" if node.op == "sum" else "mean_square"
         return _STATISTICS[node.op]
+    if isinstance(node, Top):
+        return "indices" if node.indices else "values"
     if isinstance(node, Map):
         return {"rsqrt": "rstd", "mul": "scaled", "div": "scaled", "sub": "shifted", "add": "summed"}.get(node.op, "y")
     return "picked" if isinstance(node, Pick) else "y"

@@ -3,8 +3,6 @@
 import math
 from collections import Counter
 
-import torch
-
 from coda_agent.graph.layout import Shape, strided
 from coda_agent.graph.nodes import (
     Constant,
@@ -60,7 +58,7 @@ class Listing:
         if store or isinstance(base, Input):
             return viewed(self.memory[store or base], layout_of(output.node), output.shape).text
         tensor = self.tensor(base) if base in self.graph.names else self._operand(base, self._shape(base))
-        if output.dtype != torch.float32 or not reductions_in(base):
+        if output.dtype != base.kind or not reductions_in(base):
             tensor = self.text(call("cast", [tensor.text, dtype_name(output.dtype)]), tensor.shape)
         layout = layout_of(output.node) if tensor.shape else strided([(output.node.size, 0)])
         return viewed(tensor, layout, output.shape).text
@@ -78,7 +76,7 @@ class Listing:
             case View():
                 return viewed(self.tensor(node.base), node.layout, shape)
             case Reduce():
-                text = call(node.op, [self._operand(node.args[0], self._shape(node.args[0])).text])
+                text = call(node.op, [self._operand(arg, self._shape(node.args[0])).text for arg in node.args])
                 unbiased = f"({text} * {self.number(node.count)} / {self.number(node.count - node.correction)})"
                 return self.text(unbiased if node.correction else text, ())
         assert isinstance(node, Map)

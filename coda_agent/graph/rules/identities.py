@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from coda_agent.graph.algebra import apply, constant, narrowed, opened, reduce, view
-from coda_agent.graph.nodes import Map, Node, Reduce, is_number, reductions_in
+from coda_agent.graph.nodes import Map, Node, Reduce, is_number, reductions_in, unviewed
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg"}
 _REDUCTIONS = {"sum", "mean", "max", "min", "var", "logsumexp"}
@@ -45,6 +47,11 @@ def _x_is_a_count(match: Match) -> bool:
     return isinstance(x, Reduce) and x.op == "sum" and opened(x.args[0])[0] == "float"
 
 
+def _y_is_a_sum_of_exponentials(match: Match) -> bool:
+    y = unviewed(match.names["y"])
+    return isinstance(y, Reduce) and y.op == "sumexp"
+
+
 IDENTITIES = (
     # A statistic that is spelt out becomes the stable primitive.
     Identity("sum(x) / n", "mean(x)"),
@@ -66,6 +73,8 @@ IDENTITIES = (
     Identity("-where(c, 0.0, x)", "where(c, 0.0, -x)"),
     Identity("float(int(x))", "x", _x_is_a_count),
     Identity("1 / sqrt(x)", "rsqrt(x)"),
+    Identity("float(int(x))", "float(x)", lambda match: match.names["x"].kind == torch.bool),
+    Identity("exp(x - log(y))", "exp(x) / y", _y_is_a_sum_of_exponentials),
     Identity("x * sigmoid(x)", "silu(x)"),
     Identity("sigmoid(x) * x", "silu(x)"),
 )

@@ -10,6 +10,7 @@ from coda_agent.graph.nodes import Concat, Graph, Node, Reduce, rows_of
 
 _UNROLLED = 4  # no size that is free to vary is traced at so little
 _FOLDS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
+_STAGED = {*_FOLDS, "var", "logsumexp"}
 _KEPT, _REDUCED = True, False
 
 
@@ -20,9 +21,9 @@ def stage_reductions(graph: Graph) -> Graph:
 
 
 def _stage(node: Node, vectors: Container[Node]) -> Node | None:
-    if not isinstance(node, Reduce) or (node.size == 1 and node.args[0] in vectors):
+    if not isinstance(node, Reduce) or (node.size == 1 and all(arg in vectors for arg in node.args)):
         return None
-    (value,), pattern = node.args, node.spread.pattern
+    value, pattern = node.args[0], node.spread.pattern
     adjacent = pattern == (_KEPT, _REDUCED)
     if node.count <= _UNROLLED and node.op in _FOLDS and (not adjacent or isinstance(value, Concat)):
         return _unrolled(node)
@@ -34,12 +35,16 @@ def _stage(node: Node, vectors: Container[Node]) -> Node | None:
         return None
     if pattern == (_REDUCED, _KEPT) and (not value.depth or (down, across) == ((_REDUCED,), (_KEPT,))):
         return None
-    if across[-1:] == (_REDUCED,) and _REDUCED in (*down, *across[:-1]):
+    if node.op in _STAGED and across[-1:] == (_REDUCED,) and _REDUCED in (*down, *across[:-1]):
         *outer, last = (run.extent for side in sides or () for run in side.runs)
         return _in_two(node, spreading([*outer, last], [_KEPT] * len(outer) + [_REDUCED]))
-    if down == (_REDUCED,) and _REDUCED in across:
+    if node.op in _STAGED and down == (_REDUCED,) and _REDUCED in across:
         return _in_two(node, spreading(shape, (_REDUCED, _KEPT)))
-    return None if node.size == 1 else _reduced_last(node, columns_first=_REDUCED in down)
+    return (
+        None
+        if node.size == 1
+        else _reduced_last(node, columns_first=_REDUCED in down and (pattern[-1] or node.op in _STAGED))
+    )
 
 
 def _placed_runs(node: Reduce) -> list[tuple[Run, int]]:
@@ -72,5 +77,5 @@ def _reduced_last(node: Reduce, columns_first: bool) -> Node:
     order = strided((run.extent, place) for run, place in runs)
     last = spreading((node.size, node.count), (_KEPT, _REDUCED))
     # Built directly, since `reduce` would undo the transpose.
-    result = Reduce(node.size, (view(node.args[0], order),), node.op, last, node.correction)
+    result = Reduce(node.size, tuple(view(arg, order) for arg in node.args), node.op, last, node.correction)
     return view(result, inverse(strided(run for run, _ in runs if run.stride)))

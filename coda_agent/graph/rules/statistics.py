@@ -1,16 +1,18 @@
 """Rules for reductions. Their aim is that no reduction has to wait for another over the same values."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from coda_agent.graph.algebra import apply, constant, fold, narrowed, opened, reduce, view
+import torch
+
+from coda_agent.graph.algebra import apply, constant, fold, narrowed, opened, ranked, rebuilt, reduce, view
 from coda_agent.graph.layout import Layout, moving, spreading
-from coda_agent.graph.nodes import Iota, Node, Pick, Reduce, is_number, reductions_in, walk
+from coda_agent.graph.nodes import POSITIONS, Iota, Node, Pick, Reduce, Top, is_number, reductions_in, unviewed, walk
 from coda_agent.graph.rules.identities import simplify
 
 MAX_TERMS = 6
-_INCREASING = {"exp", "log", "sqrt", "sigmoid", "tanh", "relu", "softplus"}
+_INCREASING = {"exp", "log", "sqrt", "sigmoid", "tanh", "softplus"}  # strictly, so that they make no ties
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,34 @@ def separated(node: Node, spread: Layout, worth_it: Callable[[Node], bool]) -> l
         if op == "neg":
             op, args = "mul", (constant(-1, node.size), *args)
         terms = _combined(op, *map(terms_of, args)) if op in ("add", "sub", "mul", "div") else []
+        if (
+            op == "where"
+            and (kept := unmasked(args))
+            and not (worth_it(args[0]) and reductions_in(args[0]))
+            and reductions_in(kept)
+        ):
+            terms = [Term(term.scale, masked(args, term.body)) for term in terms_of(kept)]
         whole = len(terms) > MAX_TERMS or all(is_number(term.scale, 1) for term in terms)
         return [Term(one, node)] if whole else terms
 
     return terms_of(node)
+
+
+def unmasked(choice: Sequence[Node]) -> Node | None:
+    """Of the arguments of a `where` that chooses between a value and zero, the value."""
+    _, yes, no = choice
+    return yes if is_number(no, 0) else no if is_number(yes, 0) else None
+
+
+def masked(choice: Sequence[Node], value: Node) -> Node:
+    """The same `where`, of another value."""
+    condition, yes, no = choice
+    return apply("where", condition, *((value, no) if is_number(no, 0) else (yes, value)))
+
+
+def waits(value: Node) -> bool:
+    """Whether the value needs a reduction over all of its own elements."""
+    return any(reduction.args[0].size == value.size for reduction in reductions_in(value))
 
 
 def _combined(op: str, left: list[Term], right: list[Term]) -> list[Term]:
@@ -60,6 +86,27 @@ def _gathered(op: str, terms: list[Term], new: Term) -> list[Term]:
     return [*terms, Term(apply("neg", new.scale), new.body) if op == "sub" else new]
 
 
+def rank_early(node: Node) -> Node | None:
+    """Ranks the logits, where the reference ranks their softmax: a shift or an increasing map changes no order."""
+    if isinstance(node, Top):
+        runs = node.size // node.k
+        spread, each = (spreading((runs, width), (True, False)) for width in (node.count, node.k))
+    elif isinstance(node, Reduce) and node.op in POSITIONS:
+        spread = each = node.spread
+    else:
+        return None
+
+    def top(value: Node) -> Node:
+        op, args = opened(value)
+        shift = narrowed(args[1], spread) if op in ("add", "sub") else None
+        if not waits(value) or not (shift or op in _INCREASING):
+            return rebuilt(node, [value])
+        best = top(args[0])
+        return best if node.kind == torch.int64 else apply(op, best, *([view(shift, each)] if shift else []))
+
+    return top(node.args[0]) if node.args[0].kind == torch.float32 else None
+
+
 def pick_early(node: Node) -> Node | None:
     """Picks from the logits and then subtracts their logsumexp, where the reference does it the other way round."""
     if not isinstance(node, Pick):
@@ -68,12 +115,23 @@ def pick_early(node: Node) -> Node | None:
     shape = (node.size, scores.size // node.size)
     by_row, by_column = spreading(shape, (True, False)), spreading(shape, (False, True))
 
+    source, best = ranked(labels, shape[1]) or (None, None)
+
+    def needs_a_pass(value: Node) -> bool:
+        size = unviewed(source).size if source else scores.size
+        return any(reduction.args[0].size >= size for reduction in reductions_in(value))
+
+    @functools.cache
+    def follows_the_ranking(value: Node) -> bool:
+        op, args = opened(value)
+        return bool(value is source or narrowed(value, by_row) or (op and all(map(follows_the_ranking, args))))
+
     @functools.cache
     def picked(value: Node) -> Node:
         op, args = opened(value)
-        if small := narrowed(value, by_row):
+        if small := best if value is source else narrowed(value, by_row):
             return small
-        if op and any(reduction.args[0].size >= scores.size for reduction in reductions_in(value)):
+        if op and (needs_a_pass(value) or follows_the_ranking(value)):
             return simplify(apply(op, *map(picked, args)))
         if not any(isinstance(source, Iota) for source in walk([labels])):
             return Pick(node.size, (value, labels), node.ignore)
@@ -82,20 +140,19 @@ def pick_early(node: Node) -> Node | None:
         return reduce("sum", apply("where", chosen, value, 0.0), by_row)
 
     result = picked(scores)
+    if source and node.ignore < 0:  # no index is negative
+        return result
     return None if result is node else apply("where", apply("eq", labels, node.ignore), 0.0, result)
 
 
 def reduce_early(node: Node) -> Node | None:
     """Moves a reduction below the arithmetic that waits for another: `sum(x * r) = sum(x) * r`."""
-    if not isinstance(node, Reduce):
+    if not isinstance(node, Reduce) or len(node.args) > 1:
         return None
-
-    def waits(value: Node) -> bool:
-        return any(reduction.args[0].size == value.size for reduction in reductions_in(value))
 
     def reduced(value: Node) -> Node:
         op, args = opened(value)
-        if node.op in ("max", "min") and op in _INCREASING and waits(value):
+        if node.op in ("max", "min") and op in (*_INCREASING, "relu") and waits(value):
             return apply(op, reduced(args[0]))
         if node.op not in ("sum", "mean"):
             return simplify(reduce(node.op, value, node.spread, node.correction))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from coda_agent.graph.algebra import rewrite
 from coda_agent.graph.nodes import Graph, Narrow, Node
-from coda_agent.graph.rules import products, statistics
+from coda_agent.graph.rules import products, softmax, statistics
 from coda_agent.graph.rules.identities import simplify
 from coda_agent.graph.rules.slices import slice_products
 from coda_agent.graph.rules.staging import stage_reductions
@@ -27,9 +27,13 @@ def _at_each_node(rule: Callable[[Node], Node | None]) -> Callable[[Graph, Narro
 RULES = (
     # The patterns in `identities`.
     Rule(_at_each_node(simplify)),
+    # argmax(f(z - r)) = argmax(z), and likewise topk, for an increasing f and a statistic r of z's row.
+    Rule(_at_each_node(statistics.rank_early)),
     # f(z, r)[label] = f(z[label], r), where r is a statistic of z's row.
     Rule(_at_each_node(statistics.pick_early)),
     Rule(_at_each_node(simplify)),
+    # sum(softmax(z) * (y * r + s)) = expectation(z, y) * r + s, where r and s have one value a row.
+    Rule(_at_each_node(softmax.weigh_by_softmax), optional=True, moves_rounding=True),
     # cat(a, b) @ w = a @ w[:k] + b @ w[k:], and x @ cat(v, w) = cat(x @ v, x @ w), where there is no batch.
     Rule(_at_each_node(products.unpack_operands), optional=True),
     # (x * r) @ w = (x @ w) * r, where r has one value a row, and x is an input or r waits for a reduction.
@@ -45,4 +49,7 @@ RULES = (
     # sum(a @ b) = a @ sum(b), where the sum is over all rows or all columns, and only linear maps lie between.
     Rule(_at_each_node(products.drop_products), optional=True, moves_rounding=True),
     Rule(lambda graph, _: stage_reductions(graph)),
+    # y - logsumexp(z) = (y - max(z)) - log(sumexp(z)), where a mask or a bias may put all of z far from 0.
+    Rule(_at_each_node(softmax.subtract_maximum)),
+    Rule(_at_each_node(simplify)),
 )

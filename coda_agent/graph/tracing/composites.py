@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from coda_agent.graph.nodes import CannotRewrite
+from coda_agent.primitives.reductions import MAX_TOP
 
 
 def _distances(left: Tensor, right: Tensor) -> Tensor:
@@ -71,10 +72,13 @@ def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: 
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, value: Any, add: bool = False, reduce: str | None = None) -> Tensor:
-    if index.shape[dim] != 1 or reduce not in (None, "add"):
-        raise CannotRewrite("a `scatter` of more than one element a row")
+    if index.shape[dim] > MAX_TOP or reduce not in (None, "add"):
+        raise CannotRewrite(f"a `scatter` that multiplies, or of more than {MAX_TOP} elements a row")
     places = torch.arange(x.shape[dim])[(..., *[None] * (x.ndim - 1 - dim % x.ndim))]
-    return torch.where(places == index, x + value if add or reduce else value, x)
+    for slot in range(index.shape[dim]):
+        new = value.narrow(dim, slot, 1) if isinstance(value, Tensor) and value.ndim else value
+        x = torch.where(places == index.narrow(dim, slot, 1), x + new if add or reduce else new, x)
+    return x
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:

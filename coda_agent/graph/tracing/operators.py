@@ -11,7 +11,21 @@ import torch
 from coda_agent.graph import algebra
 from coda_agent.graph.algebra import apply, constant, view
 from coda_agent.graph.layout import Shape, places, spreading, strided
-from coda_agent.graph.nodes import CannotRewrite, Collapsed, Iota, Lookup, Node, Pick, Real, Unknown, as_float, unviewed
+from coda_agent.graph.nodes import (
+    POSITIONS,
+    CannotRewrite,
+    Collapsed,
+    Dropout,
+    Iota,
+    Lookup,
+    Node,
+    Pick,
+    Real,
+    Top,
+    Unknown,
+    as_float,
+    unviewed,
+)
 from coda_agent.primitives.ir import FP8_DTYPES
 
 
@@ -119,6 +133,8 @@ def _reduce(op: str, out: Result, x: Array, dim: Dimensions = None, *_: Any, **o
     rank = max(len(x.shape), 1)
     reduced = {index % rank for index in ([dim] if isinstance(dim, int) else dim or range(rank))}
     spread = spreading(x.shape, [index not in reduced for index in range(len(x.shape))])
+    if op in POSITIONS:
+        return algebra.reduce(op, x.node, spread)
     node = x.node if x.dtype.is_floating_point else apply("float", x.node)
     correction = 0 if op != "var" else 1 if options.get("correction") is None else options["correction"]
     if correction % 1:
@@ -130,7 +146,17 @@ def _reduce(op: str, out: Result, x: Array, dim: Dimensions = None, *_: Any, **o
 def _extreme(op: str, out: Any, x: Array, *dim_and_keepdim: Any) -> Node | tuple[Node, Node]:
     if isinstance(out, Result):
         return _reduce(op, out, x)
-    return _reduce(op, out[0], x, *dim_and_keepdim), Unknown(out[1].size, (), f"the indices of `{op}`")
+    return _reduce(op, out[0], x, *dim_and_keepdim), _reduce(f"arg{op}", out[1], x, *dim_and_keepdim)
+
+
+def _top(out: Any, x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Node, ...]:
+    rows = _moved(x, dim, -1)
+    tops = (Top(out[0].size, (rows,), x.shape[dim], k, largest, indices) for indices in (False, True))
+    return tuple(_moved_back(top, out[0], dim) for top in tops)
+
+
+def _dropout(out: Result, x: Array, p: float, seed: Array) -> Node:
+    return Dropout(out.size, (x.node, constant(as_float(p), 1), seed.node))
 
 
 def _product(out: Result, left: Array, right: Array, out_dtype: torch.dtype | None = None) -> Node:
@@ -153,16 +179,25 @@ def _cat(out: Result, arrays: Sequence[Array], dim: int = 0) -> Node:
 
 def _moved(x: Array, dim: int, to: int) -> Node:
     runs = list(zip(x.shape, places(x.shape), strict=True))
-    runs.insert(to % len(runs), runs.pop(dim))
+    runs.insert(to % len(x.shape), runs.pop(dim))
     return view(x.node, strided(runs))
 
 
+def _moved_back(node: Node, out: Result, dim: int) -> Node:
+    """A result that has that dimension last, with it in its place."""
+    shape = list(out.shape)
+    shape.append(shape.pop(dim))
+    return _moved(Array(tuple(shape), out.dtype, node), -1, dim)
+
+
 def _gather(out: Result, x: Array, dim: int, index: Array, **options: Any) -> Node:
+    """A row that gives several elements is repeated for each."""
     wanted = list(x.shape)
-    wanted[dim] = 1
+    wanted[dim] = each = index.shape[dim]
     if list(index.shape) != wanted:
-        raise CannotRewrite("a `gather` of more than one element a row")
-    return Pick(index.node.size, (_moved(x, dim, -1), index.node), NO_LABEL)
+        raise CannotRewrite("a `gather` from only some of the rows")
+    rows = view(_moved(x, dim, -1), spreading((out.size // each, each, x.shape[dim]), (True, False, True)))
+    return _moved_back(Pick(out.size, (rows, _moved(index, dim, -1)), NO_LABEL), out, dim)
 
 
 def _index(out: Result, x: Array, indices: Sequence[Array | None]) -> Node:
@@ -226,7 +261,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: partial(_arithmetic, name) for name in _SAME_NAME.split()},
     **{name: partial(_map, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: partial(_logical, op) for name, op in _LOGICAL.items()},
-    **{name: partial(_reduce, name) for name in ("sum", "mean", "var", "logsumexp")},
+    **{name: partial(_reduce, name) for name in ("sum", "mean", "var", "logsumexp", *POSITIONS)},
     **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), converted),
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"), _blank),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), _filled(0)),
@@ -259,6 +294,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "all": partial(_reduce, "min"),
     "max": partial(_extreme, "max"),
     "min": partial(_extreme, "min"),
+    "topk": _top,
+    "dropout": _dropout,
     "cat": _cat,
     "gather": _gather,
     "index": _index,

@@ -28,6 +28,7 @@ from coda_agent.graph.nodes import (
     Node,
     Output,
     Unknown,
+    bearer,
     layout_of,
     rows_of,
     unviewed,
@@ -41,7 +42,6 @@ from coda_agent.primitives.tracing import is_composite
 
 _VIEWS_BY_ANOTHER_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _QUADRATIC = {"cumsum", "cumprod"}  # PyTorch decomposes a scan into a masked reduction for every element
-_REFUSALS = {"topk": "`topk`. If it chooses experts, make their ids an input, with `values: {experts: E}`"}
 _SUBSCRIPTS = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _TAKES = (torch.take_along_dim, torch.Tensor.take_along_dim)
 _FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
@@ -157,7 +157,7 @@ class Tracer(TorchDispatchMode):
         rule = (COMPLEX if is_complex else COMPOSITES).get(name) or decomposition_table.get(op)
         random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         if rule is None or random or name in _QUADRATIC or op in self.decomposing:
-            raise CannotRewrite(f"`{name}`, which is random" if random else _REFUSALS.get(name, f"`{name}`"))
+            raise CannotRewrite(f"`{name}`, which is random" if random else f"`{name}`")
         result = self.decompose(op, rule, args, kwargs)
         if result is NotImplemented:
             raise CannotRewrite(f"`{name}`")
@@ -264,7 +264,7 @@ class Tracer(TorchDispatchMode):
         for frame in sorted(self.frames, key=lambda frame: len(inspect.getouterframes(frame, 0))):
             for name, value in frame.f_locals.items():
                 if isinstance(value, torch.Tensor) and not value.is_complex():
-                    names.setdefault(unviewed(self.read(value).node), name)
+                    names.setdefault(bearer(self.read(value).node), name)
         return names
 
 
