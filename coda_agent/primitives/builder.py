@@ -11,6 +11,7 @@ import torch
 from coda_agent.primitives import forms, ir
 from coda_agent.primitives.groups import GROUP, SPREAD, group_count
 from coda_agent.primitives.ir import Block, Buffer, IndexCheck, Kind, Node, Op, Scalar, Tile, Vector, View
+from coda_agent.primitives.lanes import padded
 from coda_agent.primitives.rows import ROW
 from coda_agent.primitives.sizes import formula_of
 from coda_agent.primitives.values import Derived, Misuse, Products, describe, formula, unquantized
@@ -211,6 +212,7 @@ class Builder:
         value, *payload = operands
         assert isinstance(value.type, Tile) and value.type.width is not None
         shape = (*self.blocks[value.type.block].row_shape, group_count(value.type.width, span))
+        span = min(span, padded(max(value.type.width, 1)))  # a row's only group needs no room for more
         return self.reduced(ir.Reduction(statistic, "group", value, span, tuple(payload)), shape, value.type.block)
 
     def _after_its_block(self, root: Node) -> Node:

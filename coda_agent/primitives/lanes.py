@@ -5,6 +5,7 @@ each run of `period` columns is padded with idle lanes up to the next one. This 
 verifier can promise that a program fits.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -35,6 +36,11 @@ def padded(period: int) -> int:
 class Lanes:
     scale: Fraction  # lanes, for each lane of the accumulator
     period: int = 1  # 1 where nothing is padded
+
+    @property
+    def density(self) -> Fraction:
+        """Columns, for each lane of the accumulator."""
+        return self.scale * self.period / padded(self.period)
 
     def count(self, chunk: int) -> int:
         return int(chunk * self.scale)
@@ -68,7 +74,7 @@ class Placement:
 
     def width_of(self, lanes: Lanes) -> int:
         """The columns of a value in these lanes. A last group counts even if it is short."""
-        return ceil_div(self.width * lanes.columns(self.least_chunk), self.accumulator.columns(self.least_chunk))
+        return math.ceil(int(self.width) * lanes.density / self.accumulator.density)
 
     def of_operands(self, node: Node) -> Lanes:
         """The lanes that its operands share."""

@@ -98,6 +98,7 @@ def assert_matches_meaning(source, arguments, backend=None, plans=None):
 AW = "a: half[M, K]; w: half[N, K]"
 BARE = "with gemm(a, w) as acc:\n    y = store(acc)\nreturn y"
 STATISTICS = ("sum", "mean", "max", "min", "var", "logsumexp")
+EXACT = "floor(tile(z) * 4) + 0 * acc"
 
 
 def epilogue(*lines, inputs="", **options):
@@ -114,14 +115,15 @@ def stored(*expressions, **options):
     return epilogue(f"out = {each('store({})', expressions)},", "return out", **options)
 
 
-def every_reduction(name, value="acc"):
+def every_reduction(name, value="acc", payload="", **options):
     """One statistic of rows, columns, groups within a tile, groups across tiles, and a whole vector."""
+    x = f"x, {payload}" if payload else "x"
     return epilogue(
         f"x = {value}",
-        f"rows, columns = row_{name}(x), column_{name}(x)",
-        f"narrow, wide = store(group_{name}(x, 16), dtype=fp32), group_{name}(x, 272)",
-        f"return rows, columns, narrow, wide, {name}(rows)",
-        multiple=272,
+        f"rows, columns = row_{name}({x}), column_{name}({x})",
+        f"narrow, wide = store(group_{name}({x}, 16), dtype=fp32), group_{name}({x}, 272)",
+        f"return rows, columns, narrow, wide, {name}(rows{', -rows' if payload else ''})",
+        **options,
     )
 
 
@@ -324,6 +326,50 @@ CASES = {
         multiple=16,
     ),
     "every_logsumexp": every_reduction("logsumexp"),
+    "sumexp": every_reduction("sumexp"),
+    "every_expectation": every_reduction("expectation", payload="acc * tile(z)", inputs="z: half[M, N]"),
+    # Rounding must not choose an index, so these rank exact numbers, with many ties.
+    "every_argmax": every_reduction("argmax", EXACT, inputs="z: half[M, N]"),
+    "argmin": every_reduction("argmin", EXACT, inputs="z: half[M, N]"),
+    "every_topk": epilogue(
+        f"x = {EXACT}",
+        "rows, columns, groups = row_topk(x, 3), column_topk(x, 2, largest=False), group_topk(x, 32, 2)",
+        "return *rows, *columns, *groups, *topk(rows[1], 2)",
+        inputs="z: half[M, N]",
+    ),
+    "ranked_integers": epilogue(
+        f"x = cast({EXACT}, int64) + {2**40}",
+        "out = row_argmax(x), column_argmin(x), store(group_argmax(x, 8)), *row_topk(x, 2)",
+        "return out",
+        inputs="z: half[M, N]",
+    ),
+    "router": epilogue(
+        f"x = {EXACT}",
+        "(values, experts), total = row_topk(x, 8), row_logsumexp(x)",
+        "return experts, exp(values - total[:, None]), values / row_sum(values)[:, None]",
+        inputs="z: half[M, N]",
+    ),
+    "statistics_that_share": epilogue(
+        "x = where(column_index() // 64 % 3 == row_index() % 3, -inf, acc)",
+        "out = row_max(x), row_expectation(x, x), row_sumexp(x), row_expectation(x, per_column(b)), row_logsumexp(x)",
+        "return out",
+        inputs="b: fp32[N]",
+    ),
+    **{
+        f"ragged_groups_of_{width}": Case(
+            AW,
+            f"""
+            with gemm(a, w.T) as acc:
+                centre, spreads = group_mean(acc, {width}), group_var(acc + 3, {width}, correction=1)
+                y, kept = store((acc - centre) * rsqrt(spreads)), store(centre, dtype=fp32)
+            with gemm(a, w.T) as acc:
+                again = store(acc - per_group(centre, {width})), store(group_min(acc, {width}) + tile(kept))
+            return y, spreads, *again
+            """,
+            on_hopper=width != 48,
+        )
+        for width in (16, 48, 128)
+    },
 }
 
 

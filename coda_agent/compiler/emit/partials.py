@@ -1,15 +1,18 @@
 """The partial results that a reduction leaves in memory, for a later kernel to finish."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
-from coda_agent.compiler.device.statistics import TRAITS
+from coda_agent.compiler.device.statistics import traits_of
+from coda_agent.compiler.emit.maps import literal
 from coda_agent.compiler.emit.source import Parameters
 from coda_agent.compiler.memory import Memory, Strided
 from coda_agent.primitives.ir import Reduction, Statistic
 
 
 def allocate(memory: Memory, reduction: Reduction, parts: int, results: int, parts_last: bool = False) -> Strided:
-    fields = len(TRAITS[reduction.statistic.name].identity)
+    fields = traits_of(reduction.statistic).words
     tensor = memory.allocate((fields, results, parts) if parts_last else (fields, parts, results), torch.float32)
     memory.partials[reduction] = tensor.transposed() if parts_last else tensor
     return memory.partials[reduction]
@@ -27,5 +30,17 @@ def store(tensor: Strided, parameters: Parameters, fields: str, part: str, resul
     return f"statistics.store_fields({name} + {part} * {stride} + {result}, {fields}, {field}, {mask})"
 
 
+def load(statistic: Statistic, address: str, field: str, mask: str) -> str:
+    """The fields at these addresses, and those of no elements outside the mask."""
+    identity = "".join(f"{literal(number)}, " for number in traits_of(statistic).identity).removesuffix(" ")
+    return f"statistics.load_fields({address}, {field}, {mask}, ({identity}))"
+
+
+def fields_of(statistic: Statistic, operands: Sequence[str], positions: Callable[[], str], mask: str | None) -> str:
+    """The first step. Positions are worked out only for a statistic that takes them."""
+    return step(statistic, "fields", *operands, *([positions()] if traits_of(statistic).positions else []), mask)
+
+
 def step(statistic: Statistic, name: str, *arguments: object) -> str:
+    arguments += statistic.options if name in ("fields", "result") else ()
     return f"statistics.{statistic.name}_{name}({', '.join(map(str, arguments))})"

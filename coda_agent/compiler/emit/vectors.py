@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
 
-from coda_agent.compiler.device.statistics import TRAITS
+from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.emit import maps, partials
 from coda_agent.compiler.emit.partials import step
 from coda_agent.compiler.emit.source import TYPES, Code, Parameters, triton_kernel
@@ -21,6 +21,7 @@ Job = Buffer | Reduction
 WARPS = 8
 TILE = 8192  # the partials that one program has on their way at once
 FEW_PARTS = 32
+FEW_WORDS = 4  # of one partial; larger ones are loaded fewer at a time, to fit in registers
 SECTOR = 8  # partials in the 32 bytes that L2 serves at once
 PROGRAMS = 128  # about one for each multiprocessor
 
@@ -31,6 +32,12 @@ def value_of(job: Job) -> Node:
     return node
 
 
+def _nodes_of(*jobs: Job) -> list[Node]:
+    return list(
+        ir.walk(node for job in jobs for node in ([value_of(job)] if isinstance(job, Buffer) else job.operands))
+    )
+
+
 def rounds(views: Sequence[View], done: set[Job]) -> Iterator[list[Job]]:
     """The jobs that these views wait for, in lists that one kernel can do, in an order that works."""
     waits: dict[Job, list[Job]] = {}
@@ -38,7 +45,7 @@ def rounds(views: Sequence[View], done: set[Job]) -> Iterator[list[Job]]:
     while pending:
         job = pending.pop()
         if job not in waits and job not in done:
-            nodes = list(ir.walk([value_of(job)]))
+            nodes = _nodes_of(job)
             needs: list[Job] = [node.view.buffer for node in nodes if node.view and node.view.buffer.computed]
             needs += [node.attribute for node in nodes if node.op is ir.REDUCED and node.attribute.axis == "vector"]
             waits[job] = [need for need in needs if need not in done]
@@ -55,7 +62,7 @@ def rounds(views: Sequence[View], done: set[Job]) -> Iterator[list[Job]]:
 def emit(jobs: Sequence[Job], memory: Memory, target: Target) -> Emitted:
     """One kernel, in which unrelated jobs have programs of their own."""
     parameters, code, grid, first = Parameters(), Code(), 0, ""
-    teams = _related(jobs)
+    teams = _related(jobs, memory)
     for number, team in enumerate(teams):
         section = _Section(team, memory, parameters)
         grid += section.programs
@@ -68,11 +75,16 @@ def emit(jobs: Sequence[Job], memory: Memory, target: Target) -> Emitted:
     return triton_kernel(code, parameters, grid, target, WARPS)
 
 
-def _related(jobs: Sequence[Job]) -> list[list[Job]]:
+def _source(node: Node, memory: Memory) -> Node | Strided:
+    """Statistics that share their partials come from one source."""
+    return memory.partials[node.attribute] if node.op is ir.REDUCED else node
+
+
+def _related(jobs: Sequence[Job], memory: Memory) -> list[list[Job]]:
     """Jobs that have a vector in common, and so a length, go together: it is then computed once."""
-    teams: list[tuple[list[Job], set[Node]]] = []
+    teams: list[tuple[list[Job], set[Node | Strided]]] = []
     for job in jobs:
-        nodes = {node for node in ir.walk([value_of(job)]) if isinstance(node.type, Vector)}
+        nodes = {_source(node, memory) for node in _nodes_of(job) if isinstance(node.type, Vector)}
         met = [team for team in teams if team[1] & nodes]
         teams = [team for team in teams if not team[1] & nodes]
         teams.append(([*(other for team in met for other in team[0]), job], nodes.union(*(team[1] for team in met))))
@@ -87,75 +99,100 @@ def _lanes(length: int, parts: int) -> int:
 
 
 class _Section:
+    """Each lane has one entry of the vectors. If a statistic gives lists, each list has a padded run of lanes."""
+
     def __init__(self, jobs: Sequence[Job], memory: Memory, parameters: Parameters) -> None:
         self.jobs, self.memory, self.parameters = jobs, memory, parameters
-        self.nodes, shape = list(ir.walk(map(value_of, jobs))), value_of(jobs[0]).shape
+        self.nodes, shape = _nodes_of(*jobs), value_of(jobs[0]).shape
         self.length = math.prod(shape)
-        parts = max(
-            (memory.partials[node.attribute].shape[1] for node in self.nodes if node.op is ir.REDUCED), default=0
-        )
-        self.lanes = _lanes(self.length, parts) if shape else 1
-        self.programs = ceil_div(self.length, self.lanes)
+        reductions = [node.attribute for node in self.nodes if node.op is ir.REDUCED]
+        # Of the reductions that share some partials, the one with the most fields finishes them for all.
+        reductions.sort(key=lambda reduction: traits_of(reduction.statistic).words)
+        self.reductions = {memory.partials[reduction]: reduction for reduction in reductions}
+        self.entries = max((math.prod(reduction.statistic.shape) for reduction in reductions), default=1)
+        parts, run = max((tensor.shape[1] for tensor in self.reductions), default=0), padded(self.entries)
+        self.lanes = max(_lanes(self.length, parts), run) if shape else 1
+        self.programs = ceil_div(self.length // self.entries * run, self.lanes)
         self.index, self.inside = parameters.fresh("index"), parameters.fresh("inside")
 
     def write(self, code: Code, program: str) -> None:
-        parameters, names = self.parameters, dict[Node, str]()
-        code.add(f"{self.index} = {program} * {self.lanes} + tl.arange(0, {self.lanes})")
-        code.add(f"{self.inside} = {self.index} < {parameters.size(parameters.fresh('length'), self.length)}")
+        parameters, names, memory = self.parameters, dict[Node, str](), self.memory
+        self.locate(code, program)
         # Every load starts before the first fold, whose barriers no load could cross.
-        fetched = {node: self.fetch(code, node) for node in self.nodes if node.op in (ir.READ, ir.REDUCED)}
+        sources = {_source(node, memory): node for node in self.nodes if node.op in (ir.READ, ir.REDUCED)}
+        fetched = {source: self.fetch(code, node) for source, node in sources.items()}
+        folded: dict[Strided, str] = {}
         for node in self.nodes:
             if node.op is ir.READ:
                 expression = f"arithmetic.widen({fetched[node]})"
             elif node.op is ir.REDUCED:
-                expression = self.finish(code, node.attribute, fetched[node])
+                if (tensor := memory.partials[node.attribute]) not in folded:
+                    folded[tensor] = self.fold(code, tensor, fetched[tensor])
+                expression = step(node.attribute.statistic, "result", folded[tensor])
             else:
                 expression = maps.expression(node, [names[operand] for operand in node.operands], parameters)
             names[node] = parameters.fresh("v")
             code.add(f"{names[node]} = {expression}", node.line)
         for job in self.jobs:
-            code.add(self.store(job, names[value_of(job)], program), value_of(job).line)
+            code.add(self.store(job, names, program), value_of(job).line)
+
+    def locate(self, code: Code, program: str) -> None:
+        index, inside, entries, run = self.index, self.inside, self.entries, padded(self.entries)
+        code.add(f"{index} = {program} * {self.lanes} + tl.arange(0, {self.lanes})")
+        length = self.parameters.size(self.parameters.fresh("length"), self.length)
+        if entries < run:
+            code.add(f"{index} = tiles.padded_columns(0, {index}, {length}, {entries}, {run})")
+        code.add(f"{inside} = {index} < {length}")
+        if entries > 1:
+            code.add(f"{index}_list = {program} * {self.lanes // run} + tl.arange(0, {self.lanes // run})")
+            code.add(f"{inside}_list = {index}_list < {length} // {entries}")
 
     def fetch(self, code: Code, node: Node) -> str:
         if node.op is ir.READ:
             tensor = self.memory.find(node.attribute.then("reshape", (self.length,)))
             loaded = f"tl.load({self.parameters.address('in', tensor, self.index)}, {self.inside})"
         else:
-            loaded = self.load(node.attribute, "0")
+            loaded = self.load(self.memory.partials[node.attribute], "0")
         name = self.parameters.fresh("fetched")
         code.add(f"{name} = {loaded}", node.line)
         return name
 
     def depth(self, tensor: Strided) -> int:
         """How many parts of some partials are loaded at once."""
-        return min(padded(max(tensor.shape[1], 1)), TILE // self.lanes)
+        statistic = self.reductions[tensor].statistic
+        lanes, words = self.lanes // padded(math.prod(statistic.shape)), traits_of(statistic).words
+        return min(padded(max(tensor.shape[1], 1)), TILE // lanes // (padded(words) if words > FEW_WORDS else 1))
 
     def count(self, tensor: Strided) -> str:
         return self.parameters.size(f"{self.parameters.pointer('partials', tensor)}_count", tensor.shape[1])
 
-    def load(self, reduction: Reduction, first: str) -> str:
-        identity, tensor = TRAITS[reduction.statistic.name].identity, self.memory.partials[reduction]
-        _, field = partials.pointer(tensor, self.parameters)
-        parts, results = f"({first} + tl.arange(0, {self.depth(tensor)}))[:, None]", f"{self.index}[None, :]"
+    def load(self, tensor: Strided, first: str) -> str:
+        reduction, (name, field) = self.reductions[tensor], partials.pointer(tensor, self.parameters)
+        suffix = "_list" * (math.prod(reduction.statistic.shape) > 1)
+        parts, results = f"({first} + tl.arange(0, {self.depth(tensor)}))[:, None]", f"{self.index}{suffix}[None, :]"
         address = self.parameters.address("partials", tensor, None, parts, results, aligned=False)
-        mask = f"({parts} < {self.count(tensor)}) & {self.inside}[None, :]"
-        others, *later = map(maps.literal, identity)
-        others += f", ({', '.join(later)},)" * any(identity[1:])
-        return f"statistics.load_fields({address}, {field}, {mask}, {len(identity)}, {others})"
+        mask = f"({parts} < {self.count(tensor)}) & {self.inside}{suffix}[None, :]"
+        width, span = reduction.value.width or 0, reduction.span
+        if reduction.axis == "group" and width % span:  # each row's last group has fewer parts
+            groups = self.parameters.size(f"{name}_groups", ceil_div(width, span))
+            fewer = self.parameters.size(f"{name}_fewer", ceil_div(width % span * tensor.shape[1], span))
+            mask += f" & (({results} % {groups} < {groups} - 1) | ({parts} < {fewer}))"
+        return partials.load(reduction.statistic, address, field, mask)
 
-    def finish(self, code: Code, reduction: Reduction, running: str) -> str:
-        statistic, tensor = reduction.statistic, self.memory.partials[reduction]
+    def fold(self, code: Code, tensor: Strided, running: str) -> str:
+        statistic = self.reductions[tensor].statistic
         if tensor.shape[1] > (depth := self.depth(tensor)):
             first = self.parameters.fresh("first")
             with code.under(f"for {first} in range({depth}, {self.count(tensor)}, {depth})"):
-                code.add(f"{running} = {step(statistic, 'merge', running, self.load(reduction, first))}")
-        return step(statistic, "result", step(statistic, "fold", running, 0))
+                code.add(f"{running} = {step(statistic, 'merge', running, self.load(tensor, first))}")
+        code.add(f"{running} = {step(statistic, 'fold', running, 0)}")
+        return running
 
-    def store(self, job: Job, value: str, program: str) -> str:
+    def store(self, job: Job, names: dict[Node, str], program: str) -> str:
         if isinstance(job, Buffer):
             target = self.memory.find_writable(View(job, job.shape).then("reshape", (self.length,)))
-            narrowed = f"arithmetic.narrow({value}, {TYPES[job.dtype][1]})"
+            narrowed = f"arithmetic.narrow({names[value_of(job)]}, {TYPES[job.dtype][1]})"
             return f"tl.store({self.parameters.pointer('out', target)} + {self.index}, {narrowed}, {self.inside})"
         tensor = partials.allocate(self.memory, job, self.programs, 1)
-        fields = step(job.statistic, "fold", step(job.statistic, "fields", value, self.inside), 0)
-        return partials.store(tensor, self.parameters, fields, program, "0", "None")
+        fields = partials.fields_of(job.statistic, [names[n] for n in job.operands], lambda: self.index, self.inside)
+        return partials.store(tensor, self.parameters, step(job.statistic, "fold", fields, 0), program, "0", "None")

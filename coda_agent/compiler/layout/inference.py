@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from coda_agent.compiler.device.statistics import TRAITS
+from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.layout.copies import Addressing, Copy, through_pointers, through_shared
 from coda_agent.compiler.layout.costs import Route, cheapest_route
 from coda_agent.compiler.layout.folds import Fold, plan_fold, suits_triton
@@ -159,14 +159,16 @@ class Inference:
 
     def reduce(self, reduction: Reduction) -> None:
         value, statistic = reduction.value, reduction.statistic.name
+        layout = self.held[value]
         if reduction.axis == "group":
-            span = math.gcd(reduction.span, self.held[value].columns)
-            layout = self.foldable(value, self.held[value], span)
-            self.demand(value, layout, value, f"group_{statistic}")
+            span = math.gcd(reduction.span, layout.columns)
+            layout = self.foldable(value, layout, span)
             self.held[reduction], self.found.taken[reduction] = layout.folded(span), layout
         else:
             axis = COLUMN if reduction.axis == "row" else ROW
-            self.found.folds[reduction] = plan_fold(self.held[value], axis, len(TRAITS[statistic].identity))
+            self.found.folds[reduction] = plan_fold(layout, axis, traits_of(reduction.statistic).words)
+        for operand in reduction.operands:
+            self.demand(operand, layout, value, f"{reduction.axis}_{statistic}")
 
     def store(self, store: Store, memory: Memory, box: int | None) -> None:
         layout = self.held[store.value]

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from coda_agent.compiler.plan.sharing import families
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block, Buffer, Hints, Node, Reduction, Store, Tile, View
 from coda_agent.primitives.lanes import place
@@ -19,7 +20,7 @@ class Stage:
     sinks: Block  # with this stage's stores and reductions alone
     given: tuple[Node, ...]  # what earlier stages have kept for it
     kept: tuple[Node, ...]  # what it keeps for later ones
-    shared: tuple[Reduction, ...]  # those of its reductions that later ones use
+    shared: tuple[Reduction, ...]  # those of its reductions whose fields later ones use
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -36,7 +37,9 @@ def stages_of(block: Block) -> list[Stage]:
         ways = [_needed(later, _worth_keeping(block, part.results, given)), _needed(later, given)]
         kept = min(ways, key=lambda way: sum(node.width or 0 for node in way))
         used = {statistic.attribute for statistic in statistics_in(later)}
-        found.append(Stage(part, given if index else (), kept, tuple(filter(used.__contains__, part.reductions))))
+        servers = {member: server for family in families(part.reductions) for member, server in family.items()}
+        shared = tuple(dict.fromkeys(server for member, server in servers.items() if member in used))
+        found.append(Stage(part, given if index else (), kept, shared))
         given = kept
     return found
 

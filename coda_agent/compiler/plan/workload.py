@@ -83,6 +83,8 @@ class Workload:
             return True
         if plan.kernel == "dense":
             most = MAX_CLUSTER if self.target.multiprocessors > 4 * MAX_CLUSTER else PORTABLE_CLUSTER
+            if any(each.statistic.takes == "int" for stage in self.stages for each in stage.shared):
+                most = 1  # a cluster passes only 32-bit fields
             return self.column_tiles(plan) <= most and plan.split_k == 1
         return plan.kernel == "portable" and self.column_tiles(plan) <= 1 and plan.chunk == plan.tile_n
 

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from coda_agent.compiler.emit.epilogue import nodes, reductions  # noqa: F401  (importing the rules registers them)
 from coda_agent.compiler.emit.epilogue.writer import Epilogue
-from coda_agent.primitives.ir import Reduction, Store, walk
+from coda_agent.compiler.plan.sharing import Family, families
+from coda_agent.primitives.ir import Store, walk
 
 Writer = TypeVar("Writer", bound=Epilogue)
 
@@ -22,9 +23,11 @@ def write_epilogue(epilogue: Writer) -> list[Writer]:
             epilogue.memory.find(node.view)
     stages, written = epilogue.work.stages, []
     for stage in stages:
-        sinks: list[Store | Reduction] = [*stage.sinks.stores, *stage.sinks.reductions]
+        sinks: list[Store | Family] = [*stage.sinks.stores, *families(stage.sinks.reductions)]
         # Each result leaves as early as it can, which frees its registers.
-        for sink in sorted(sinks, key=lambda sink: order[sink.value]):
+        for sink in sorted(
+            sinks, key=lambda sink: order[(sink if isinstance(sink, Store) else next(iter(sink))).value]
+        ):
             if isinstance(sink, Store):
                 epilogue.store(sink, epilogue.whole(sink.value))
             else:

@@ -32,16 +32,16 @@ def _source_columns(epilogue: Epilogue, node: Node, frame: Frame, strip: str) ->
     """
     parameters = epilogue.parameters
     length, held = node.attribute.shape[1], frame.lanes.columns(epilogue.plan.chunk)
-    width = epilogue.block.width * held // epilogue.placement.accumulator.columns(epilogue.plan.chunk)
+    width = epilogue.placement.width_of(frame.lanes)
     unpadded, repeats = frame.lanes.period == 1, node.op is ir.LOAD and length < width
     if unpadded and repeats and held % length == 0:
         return None, f"({epilogue.lanes(frame)} % {length})", None  # the same in every strip
     if unpadded and repeats and length % held == 0:
         strips = parameters.add((node, held), "strips", "i32", length // held)
         return f"{strip} % {strips} * {held}", epilogue.lanes(frame), None
-    if unpadded and node.op is ir.LOAD_GROUPS and width // length % held == 0:
+    if unpadded and node.op is ir.LOAD_GROUPS and node.span % held == 0:
         # The whole strip lies in one group, so a row needs one load.
-        strips = parameters.add((node, held), "strips", "i32", width // length // held)
+        strips = parameters.add((node, held), "strips", "i32", node.span // held)
         last = parameters.add((node, "last"), "last_group", "i32", length - 1)
         return f"tl.minimum({strip} // {strips}, {last})", None, None
     inside = f"{epilogue.columns(frame, strip)} < {epilogue.width(frame)}" if epilogue.ragged else None
@@ -49,6 +49,6 @@ def _source_columns(epilogue: Epilogue, node: Node, frame: Frame, strip: str) ->
         return f"{strip} * {held}", epilogue.lanes(frame), inside
     if length == width:
         return None, epilogue.columns(frame, strip), inside
-    operator, divisor = ("%", length) if repeats else ("//", width // length)
+    operator, divisor = ("%", length) if repeats else ("//", node.span)
     operand = divisor if divisor <= MAX_SPAN else parameters.add((node, width), "period", "i32", divisor)
     return None, f"({epilogue.columns(frame, strip)} {operator} {operand})", inside

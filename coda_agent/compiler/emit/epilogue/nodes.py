@@ -65,7 +65,8 @@ class Kept(Rule):
 class Row(Rule):
     def source(self, epilogue: Epilogue, node: Node, frame: Frame) -> str:
         reduction = node.attribute.attribute
-        return epilogue.along_rows(step(reduction.statistic, "result", epilogue.row_fields[reduction].name), frame)
+        fields = epilogue.row_fields[epilogue.servers[reduction]]
+        return epilogue.along_rows(step(reduction.statistic, "result", fields.name), frame)
 
 
 @lowers(WIDEN)
@@ -114,8 +115,11 @@ class Join(Rule):
 @lowers(GROUP)
 class Group(Rule):
     def source(self, epilogue: Epilogue, node: Node, frame: Frame) -> str:
-        (statistic, columns), members = node.attribute, epilogue.filled(node.operands[0], epilogue.layout_for(node))
-        fields = reductions.fold_groups(epilogue, statistic, members, members.frame.lanes.span(columns) or 0)
+        statistic, columns = node.attribute
+        members = [epilogue.filled(operand, epilogue.layout_for(node)) for operand in node.operands]
+        fields = reductions.fold_groups(
+            epilogue, statistic, members, members[0].frame.lanes.span(columns) or 0, columns
+        )
         return epilogue.settled(step(statistic, "result", fields), frame.layout)
 
     def forward(self, inference: Inference, node: Node, layout: Layout) -> Layout:

@@ -1,58 +1,86 @@
 """An epilogue's reductions. Those that cross tiles end in partials, which `vectors.py` finishes."""
 
 import math
+from collections.abc import Sequence
 
-from coda_agent.compiler.device.statistics import TRAITS
+from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.emit import partials
 from coda_agent.compiler.emit.epilogue.writer import Epilogue, Frame, Value
 from coda_agent.compiler.emit.partials import step
+from coda_agent.compiler.plan.sharing import Family, computed
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Node, Reduction, Statistic
-from coda_agent.primitives.lanes import Lanes
+from coda_agent.primitives.lanes import MAX_SPAN, Lanes, ceil_div
 
 
-def reduce(epilogue: Epilogue, reduction: Reduction) -> None:
-    if epilogue.plan.chunk < epilogue.plan.tile_n and (picked := _picked(epilogue, reduction)):
-        _pick(epilogue, reduction, *picked)
-    else:
-        along = {"row": _along_rows, "column": _down_columns, "group": _within_groups}[reduction.axis]
-        along(epilogue, reduction, epilogue.whole(reduction.value))
+def reduce(epilogue: Epilogue, family: Family) -> None:
+    along_rows = []
+    for reduction in computed(family):
+        if epilogue.plan.chunk < epilogue.plan.tile_n and (picked := _picked(epilogue, reduction)):
+            _pick(epilogue, reduction, *picked)
+        elif reduction.axis == "row":
+            along_rows.append(reduction)
+        else:
+            (_down_columns if reduction.axis == "column" else _within_groups)(epilogue, reduction)
+    if along_rows:
+        for reduction, fields in zip(along_rows, _along_rows(epilogue, along_rows), strict=True):
+            _store_rows(epilogue, reduction, fields)
+    epilogue.servers |= family
+    epilogue.memory.partials |= {member: epilogue.memory.partials[server] for member, server in family.items()}
 
 
-def fold_groups(epilogue: Epilogue, statistic: Statistic, value: Value, span: int) -> str:
-    """The fields of each run of `span` lanes."""
-    frame, mask = value.frame, "None"
-    if frame.lanes.period > 1:
-        rows, lanes = epilogue.rows(frame), epilogue.lanes(frame)
-        mask = f"tiles.groups(tiles.fill({epilogue.mask(frame, False, True)}, {rows}, {lanes}), {span})"
-    fields = step(statistic, "fields", f"tiles.groups({value.name}, {span})", mask)
+def fold_groups(epilogue: Epilogue, statistic: Statistic, values: Sequence[Value], run: int, span: int) -> str:
+    """The fields of each `run` of lanes, which lies within one group of `span` columns."""
+    frame = values[0].frame
+
+    def in_runs(expression: str) -> str:
+        return f"tiles.groups({epilogue.fill(expression, frame)}, {run})"
+
+    def positions() -> str:
+        divisor = span if span <= MAX_SPAN else epilogue.parameters.add(("span", span), "span", "i32", span)
+        return in_runs(f"({epilogue.columns(frame)} % {divisor})[None, :]")
+
+    idle = frame.lanes.period > 1 or epilogue.placement.width_of(frame.lanes) % run
+    mask = in_runs(epilogue.mask(frame, False, True)) if idle else None
+    fields = partials.fields_of(statistic, [f"tiles.groups({value.name}, {run})" for value in values], positions, mask)
     return epilogue.name(epilogue.body, "fields", step(statistic, "fold", fields, 2))
 
 
-def _fold_chunk(epilogue: Epilogue, reduction: Reduction, value: str, mask: str | None) -> str:
-    return epilogue.fold_chunk(reduction, step(reduction.statistic, "fields", value, mask))
+def _fold_chunk(epilogue: Epilogue, reduction: Reduction, masked: bool) -> str:
+    """Of a row's or a column's reduction. Its operands are written to the body, in the layout of the first."""
+    value, by_row = epilogue.whole(reduction.value), reduction.axis == "row"
+    frame = value.frame
+    operands = [value.name, *(epilogue.filled(node, frame.layout).name for node in reduction.payload)]
+
+    def positions() -> str:
+        return f"{epilogue.columns(frame)}[None, :]" if by_row else f"{epilogue.rows(frame)}[:, None]"
+
+    mask = epilogue.mask(frame, not by_row, by_row) if masked else None
+    return epilogue.fold_chunk(reduction, partials.fields_of(reduction.statistic, operands, positions, mask))
 
 
-def _along_rows(epilogue: Epilogue, reduction: Reduction, value: Value) -> None:
-    body, frame, line = epilogue.body, value.frame, reduction.value.line
-    masked = _fold_chunk(epilogue, reduction, value.name, epilogue.mask(frame, False, True))
+def _along_rows(epilogue: Epilogue, reductions: Sequence[Reduction]) -> list[Value]:
+    """The fields of the tile's rows, for reductions of one value. They share a branch, and so their common work."""
+    body, frame, line = epilogue.body, epilogue.whole(reductions[0].value).frame, reductions[0].value.line
+    masked = [_fold_chunk(epilogue, reduction, True) for reduction in reductions]
     in_chunks = epilogue.plan.chunk < epilogue.plan.tile_n
     # A branch makes every value wait in fp32, which spills where much else goes on.
-    dominant = TRAITS[reduction.statistic.name].sfu or not epilogue.block.stores
+    dominant = any(traits_of(reduction.statistic).sfu for reduction in reductions) or not epilogue.block.stores
     if dominant and epilogue.ragged and frame.lanes.period == 1 and in_chunks:
         # Only chunks at the edge pay for the mask, which is two instructions an element.
-        fields = epilogue.parameters.fresh("fields")
-        with body.under(f"if (strip + 1) * {epilogue.count(frame)} <= {epilogue.width(frame)}"):
-            body.add(f"{fields} = {_fold_chunk(epilogue, reduction, value.name, None)}", line)
-        with body.under("else"):
-            body.add(f"{fields} = {masked}", line)
+        names = [epilogue.parameters.fresh("fields") for _ in reductions]
+        unmasked = [_fold_chunk(epilogue, reduction, False) for reduction in reductions]
+        inside = f"if (strip + 1) * {epilogue.count(frame)} <= {epilogue.width(frame)}"
+        for header, folds in ((inside, unmasked), ("else", masked)):
+            with body.under(header):
+                for name, fold in zip(names, folds, strict=True):
+                    body.add(f"{name} = {fold}", line)
     else:
-        fields = epilogue.name(body, "fields", masked, line)
-    if in_chunks:
-        running = epilogue.parameters.fresh("running")
-        body.add(f"{running} = {fields} if chunk == 0 else {step(reduction.statistic, 'merge', running, fields)}")
-        fields = running
-    _store_rows(epilogue, reduction, Value(fields, frame))
+        names = [epilogue.name(body, "fields", fold, line) for fold in masked]
+    for at, reduction in enumerate(reductions if in_chunks else ()):
+        fields, names[at] = names[at], epilogue.parameters.fresh("running")
+        body.add(f"{names[at]} = {fields} if chunk == 0 else {step(reduction.statistic, 'merge', names[at], fields)}")
+    return [Value(name, frame) for name in names]
 
 
 def _store_rows(epilogue: Epilogue, reduction: Reduction, fields: Value) -> None:
@@ -63,10 +91,10 @@ def _store_rows(epilogue: Epilogue, reduction: Reduction, fields: Value) -> None
     epilogue.after.add(stored, reduction.value.line)
 
 
-def _down_columns(epilogue: Epilogue, reduction: Reduction, value: Value) -> None:
+def _down_columns(epilogue: Epilogue, reduction: Reduction) -> None:
     body, line = epilogue.body, reduction.value.line
-    masked = _fold_chunk(epilogue, reduction, value.name, epilogue.mask(value.frame, True, False))
-    fields = epilogue.fold_threads(body, reduction, Value(epilogue.name(body, "fields", masked, line), value.frame))
+    folded = epilogue.name(body, "fields", _fold_chunk(epilogue, reduction, True), line)
+    fields = epilogue.fold_threads(body, reduction, Value(folded, epilogue.whole(reduction.value).frame))
     parts = epilogue.block.batch * epilogue.row_tiles * epilogue.plan.sharers
     tensor = partials.allocate(epilogue.memory, reduction, parts, reduction.value.width or 0)
     columns = epilogue.columns(fields.frame)
@@ -74,17 +102,19 @@ def _down_columns(epilogue: Epilogue, reduction: Reduction, value: Value) -> Non
     body.add(partials.store(tensor, epilogue.parameters, fields.name, "row_part", columns, inside), line)
 
 
-def _within_groups(epilogue: Epilogue, reduction: Reduction, value: Value) -> None:
+def _within_groups(epilogue: Epilogue, reduction: Reduction) -> None:
     """Groups of any width: fold the widest runs of lanes that lie within one group, and leave those as partials."""
-    value = epilogue.convert(value, epilogue.layout_for(reduction))
-    lanes, statistic, span = value.frame.lanes, reduction.statistic, reduction.span
-    run = math.gcd(span, epilogue.count(value.frame), lanes.period if lanes.period > 1 else 0)
+    values = [epilogue.convert(epilogue.whole(node), epilogue.layout_for(reduction)) for node in reduction.operands]
+    lanes, statistic, span = values[0].frame.lanes, reduction.statistic, reduction.span
+    run = math.gcd(span, epilogue.count(values[0].frame), lanes.period if lanes.period > 1 else 0)
     frame = Frame(Lanes(lanes.scale / run, max(lanes.period // run, 1)), epilogue.layout_of(reduction))
-    fields = epilogue.settled_fields(fold_groups(epilogue, statistic, value, run), frame.layout)
-    results = epilogue.block.rows * (reduction.value.width or 0) // span
-    tensor = partials.allocate(epilogue.memory, reduction, span // run, results, parts_last=True)
+    fields = epilogue.settled_fields(fold_groups(epilogue, statistic, values, run, span), frame.layout)
+    groups, parts = ceil_div(reduction.value.width or 0, span), span // run
+    tensor = partials.allocate(epilogue.memory, reduction, parts, epilogue.block.rows * groups, parts_last=True)
     pointer, field = partials.pointer(tensor, epilogue.parameters)
     rows, width, columns = epilogue.rows(frame), epilogue.width(frame), epilogue.columns(frame)
+    if (reduction.value.width or 0) % span:  # a short group has room for all its parts, and leaves some unwritten
+        width = epilogue.parameters.stride(f"{pointer}_row", groups * parts, aligned=False)
     address = f"{pointer} + {rows}[:, None].to(tl.int64) * {width} + {columns}[None, :]"
     stored = f"statistics.store_fields({address}, {fields}, {field}, {epilogue.mask(frame, True, True)})"
     epilogue.body.add(stored, reduction.value.line)
@@ -114,5 +144,6 @@ def _pick(epilogue: Epilogue, reduction: Reduction, tile: Node, label: Node) -> 
     epilogue.body.add(f"{kept} = {value} if chunk == 0 else {later}", line)
     inside = f"({place} >= 0) & ({place} < {columns}) & ({wanted} < {epilogue.width(frame)})"
     lane = epilogue.name(epilogue.after, "lane", f"tl.where({inside}, {place} % {count}, -1)", line)
-    fields = _fold_chunk(epilogue, reduction, kept, f"{epilogue.lanes(frame)}[None, :] == {lane}")
+    picked = step(reduction.statistic, "fields", kept, f"{epilogue.lanes(frame)}[None, :] == {lane}")
+    fields = epilogue.fold_chunk(reduction, picked)
     _store_rows(epilogue, reduction, Value(epilogue.name(epilogue.after, "fields", fields, line), frame))

@@ -15,6 +15,7 @@ from coda_agent.compiler.emit.partials import step
 from coda_agent.compiler.emit.source import TYPES, Code, Parameters
 from coda_agent.compiler.layout.inference import LayoutRule
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan.sharing import Family
 from coda_agent.compiler.plan.stages import Stage
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
@@ -72,6 +73,7 @@ class Epilogue:
         self.column_tiles = work.column_tiles(plan)
         self.ragged = block.width % self.tile_columns != 0 or self.placement.accumulator.period > 1
         self.row_fields: dict[Reduction, Value] = {}  # of each row's statistic, over all the columns that are on chip
+        self.servers: Family = {}  # for each reduction so far, the one whose fields give its result
         self._anchored: dict[Node, Value] = {}
         self._free: dict[tuple[Node, object], str] = {}
         self._named: dict[str, tuple[str, Code]] = {}
@@ -168,7 +170,7 @@ class Epilogue:
     def width(self, frame: Frame) -> str:
         ratio = Fraction(frame.lanes.columns(self.plan.chunk), self.placement.accumulator.columns(self.plan.chunk))
         name = "N" if ratio == 1 else f"N_times_{ratio.numerator}_over_{ratio.denominator}"
-        return self.parameters.size(name, int(self.block.width * ratio), aligned=True)
+        return self.parameters.size(name, self.placement.width_of(frame.lanes), aligned=True)
 
     def columns(self, frame: Frame, strip: str = "strip") -> str:
         first, period = f"{strip} * {frame.lanes.columns(self.plan.chunk)}", frame.lanes.period

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from coda_agent.compiler.device.arithmetic import INSTRUCTIONS
-from coda_agent.compiler.device.statistics import TRAITS
-from coda_agent.compiler.plan import WGMMA_ROWS, Plan
+from coda_agent.compiler.device.statistics import traits_of
+from coda_agent.compiler.plan import WGMMA_ROWS, Plan, sharing
 from coda_agent.compiler.plan.dense.geometry import STEP, Geometry, column_shares
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
@@ -132,11 +132,10 @@ def _instructions(block: Block, nodes: list[Node]) -> list[tuple[tuple[float, fl
     steps: list[tuple[tuple[float, float], Node]] = [((1, 0), store.value) for store in block.stores]
     for node in nodes:
         if node.op is GROUP:
-            traits = TRAITS[node.attribute[0].name]
+            traits = traits_of(node.attribute[0])
             steps.append(((traits.alu, traits.sfu), node.operands[0]))
         elif not node.op.lanes:  # to move columns is only to rename registers
             steps.append((MAPS.get(node.op.name, (1, 0)), node))
-    for reduction in block.reductions:
-        traits = TRAITS[reduction.statistic.name]
-        steps.append(((traits.alu + ACROSS_WARPS * (reduction.axis == "column"), traits.sfu), reduction.value))
+    for reduction, alu, sfu in sharing.instructions(block.reductions):
+        steps.append(((alu + ACROSS_WARPS * (reduction.axis == "column"), sfu), reduction.value))
     return steps

@@ -11,7 +11,7 @@ from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.workload import Loop, Workload
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block, Node, Store, Tile
-from coda_agent.primitives.lanes import padded
+from coda_agent.primitives.lanes import is_power_of_two, padded
 
 STEP = 64  # of K
 SWIZZLE_BYTES = 128
@@ -128,7 +128,7 @@ class Geometry:
             if node.op is ir.LOAD and isinstance(node.type, Tile) and node.type.by_row and node.width:
                 tensor, lanes = self.work.memory.find(node.attribute), int(plan.chunk * shares[node])
                 whole_boxes = not node.type.repeats or (lanes and tensor.shape[-1] % lanes == 0)
-                if not node.operands and whole_boxes and lanes <= 256:
+                if not node.operands and whole_boxes and lanes <= 256 and is_power_of_two(lanes):
                     tensor = tensor.in_batches(self.block.batch)
                     item = TmaInput(tensor, lanes, node.type.repeats, plan.rows * lanes * tensor.dtype.itemsize, 0)
                     candidates += [(node, item)] if tensor.moves_in_boxes(lanes) else []
