@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -90,6 +90,7 @@ def candidate_plans(
     target: Target,
     backend: str | None = None,
     fixed: Mapping[int, Plan] | None = None,
+    planner: Callable[[KernelKind, Workload], list[Plan]] = lambda kind, work: kind.plans(work),
 ) -> list[list[Plan]]:
     """For each block, the plans worth timing, likeliest first; or its `fixed` one."""
     if backend not in BACKENDS:
@@ -107,7 +108,7 @@ def candidate_plans(
         if kind and reason and backend == "hopper":
             raise _refusal(work, reason)
         chosen = kind if kind and not reason and backend != "portable" else PORTABLE
-        plans = [plan for plan in chosen.plans(work) if work.holds_rows(plan)]
+        plans = [plan for plan in planner(chosen, work) if work.holds_rows(plan)]
         if work.whole_rows and (block.terms or not plans):  # with no product, a second pass can gain nothing
             parts = split(block)
             rest, firsts = plans_of(parts.rest, None)[0], plans_of(parts.first, None)
