@@ -1,5 +1,6 @@
 """Where each tensor of a program lives. At run time there is a list of slots: the arguments, then our allocations."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import torch
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Argument, Buffer, Quantization, Reduction, Shape, View, parts_of
 from coda_agent.primitives.mainloops import RoutedProduct
+from coda_agent.primitives.strides import Digit, Digits, locate
 
 TMA_ALIGNMENT = 16
 LINE_BYTES = 128
@@ -26,14 +28,23 @@ class Strided:
     offset: int  # in bytes, from the slot's first element
     aligned: bool  # its first element is on a 16-byte boundary
     part: int | None = None  # which of its parts, where the slot is a quantized weight
+    # Where some dimension has no single stride, the digits of each. `strides` then has only their common divisors.
+    digits: tuple[Digits, ...] = ()
+
+    def digits_of(self, axis: int) -> Digits:
+        return (self.digits and self.digits[axis]) or (Digit(self.shape[axis], self.strides[axis]),)
 
     @property
     def bytes(self) -> int:
         """What reading it once must move: broadcast dimensions count once."""
-        total = self.dtype.itemsize
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            total *= size if stride else min(size, 1)
-        return total
+        digits = (digit for axis in range(len(self.shape)) for digit in self.digits_of(axis))
+        return self.dtype.itemsize * math.prod(size if stride else min(size, 1) for size, stride in digits)
+
+    @property
+    def alike_rows(self) -> int:
+        """The length of a matrix's runs of adjacent rows that are one row in memory."""
+        size, stride = self.digits_of(0)[-1]
+        return 1 if stride else size
 
     def transposed(self) -> "Strided":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
@@ -51,7 +62,7 @@ class Strided:
         spaced = all(s % TMA_ALIGNMENT == 0 and s < 2**40 for s, n in zip(outer, self.shape, strict=False) if n > 1)
         distinct = self.shape[-2] == 1 or self.strides[-2] >= self.shape[-1]
         contiguous = self.strides[-1] == 1 or self.shape[-1] == 1
-        return self.aligned and contiguous and spaced and distinct and 0 not in self.shape
+        return self.aligned and contiguous and spaced and distinct and 0 not in self.shape and not self.digits
 
     def moves_in_boxes(self, columns: int) -> bool:
         """Whether TMA can move an epilogue's chunks of it, which are so many columns wide."""
@@ -101,7 +112,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Copy:
-    """A view that no strides express, such as a reshaped transpose, and the slot that it is gathered into."""
+    """A view that a kernel cannot address, such as an operand's reshaped transpose, and the slot that it goes to."""
 
     view: View
     source: int
@@ -137,15 +148,9 @@ class Memory:
         return self.slots[buffer]
 
     def find(self, view: View) -> Strided:
+        """A vector or a matrix may come with digits, which `Parameters.address` follows. An operand never does."""
         if view not in self._found:
-            strided = self._without_copying(view)
-            if strided is None:
-                # Padding each row to 16 bytes lets TMA read the copy.
-                padding = -view.shape[-1] % (TMA_ALIGNMENT // view.dtype.itemsize)
-                strided = self.allocate((*view.shape[:-1], view.shape[-1] + padding), view.dtype)
-                strided = replace(strided, shape=view.shape)
-                self.copies.append(Copy(view, self.slot(view.buffer), strided.slot))
-            self._found[view] = strided
+            self._found[view] = self._without_copying(view) or self._by_digits(view) or self._copy(view)
         return self._found[view]
 
     def find_writable(self, view: View) -> Strided:
@@ -193,7 +198,8 @@ class Memory:
             tables = [
                 self.allocate(shape, torch.int32) for shape in ((1,), (capacity,), (capacity,), (capacity, height))
             ]
-            self._routes[key] = Route(self.find(product.ids), product.expert_count, height, *tables)
+            ids = self._without_copying(product.ids) or self._copy(product.ids)
+            self._routes[key] = Route(ids, product.expert_count, height, *tables)
             self.unsorted.append(self._routes[key])
         return self._routes[key]
 
@@ -204,16 +210,42 @@ class Memory:
         self._found = {view: found for view, found in self._found.items() if view.buffer not in overwritten}
 
     def _without_copying(self, view: View) -> Strided | None:
-        slot, address = self.slot(view.buffer), 0
-        blank = torch.empty(view.buffer.shape, device="meta")
-        if slot < len(self.arguments) and not view.buffer.quantization:
-            argument = self.arguments[slot]
-            assert isinstance(argument, torch.Tensor)
-            blank, address = torch.empty_strided(argument.shape, argument.stride(), device="meta"), argument.data_ptr()
+        blank = self._blank(view.buffer)
         for step, arguments in view.steps:
             try:
                 blank = getattr(torch.ops.aten, "view" if step == "reshape" else step)(blank, *arguments)
             except (RuntimeError, ValueError):
                 return None
-        offset = int(blank.storage_offset()) * view.dtype.itemsize
-        return Strided(slot, view.dtype, view.shape, blank.stride(), offset, (address + offset) % TMA_ALIGNMENT == 0)
+        return self._in_place(view, int(blank.storage_offset()), blank.stride())
+
+    def _by_digits(self, view: View) -> Strided | None:
+        found = len(view.shape) <= 2 and 0 not in view.shape and locate(view, self._blank(view.buffer).stride())
+        if not found:
+            return None
+        offset, digits = found
+        # Columns with several digits are loaded one at a time. That beats a copy only if the copy would be larger.
+        if len(digits) == 2 and len(digits[1]) > 1 and all(stride for each in digits for _, stride in each):
+            return None
+        strides = tuple(math.gcd(*(digit.stride for digit in each)) for each in digits)
+        return replace(self._in_place(view, offset, strides), digits=digits)
+
+    def _copy(self, view: View) -> Strided:
+        padding = -view.shape[-1] % (TMA_ALIGNMENT // view.dtype.itemsize)  # so that TMA can read it
+        copy = self.allocate((*view.shape[:-1], view.shape[-1] + padding), view.dtype)
+        self.copies.append(Copy(view, self.slot(view.buffer), copy.slot))
+        return replace(copy, shape=view.shape)
+
+    def _given(self, buffer: Buffer) -> torch.Tensor | None:
+        """The caller's tensor, if it is a plain one."""
+        argument = None if buffer.argument is None or buffer.quantization else self.arguments[buffer.argument]
+        return argument if isinstance(argument, torch.Tensor) else None
+
+    def _blank(self, buffer: Buffer) -> torch.Tensor:
+        if (given := self._given(buffer)) is None:
+            return torch.empty(buffer.shape, device="meta")
+        return torch.empty_strided(given.shape, given.stride(), device="meta")
+
+    def _in_place(self, view: View, first: int, strides: Shape) -> Strided:
+        given, offset = self._given(view.buffer), first * view.dtype.itemsize
+        aligned = (offset + (0 if given is None else given.data_ptr())) % TMA_ALIGNMENT == 0
+        return Strided(self.slot(view.buffer), view.dtype, view.shape, strides, offset, aligned)

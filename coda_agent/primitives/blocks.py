@@ -9,7 +9,7 @@ import torch
 
 from coda_agent.primitives import ir, maps
 from coda_agent.primitives.builder import Builder
-from coda_agent.primitives.ir import Block, Hints, Node, Term, View
+from coda_agent.primitives.ir import Block, Hints, Node, Term, Tile, View
 from coda_agent.primitives.loads import checked_indices, tile
 from coda_agent.primitives.mainloops import Combine, Product, RoutedProduct, Tiles
 from coda_agent.primitives.registry import primitive
@@ -19,6 +19,7 @@ MAX_BLOCKS = 64
 MAX_ACCUMULATORS = 8
 MAX_TERMS = 16
 MAX_EXPERTS = 4096
+HALVES = (torch.bfloat16, torch.float16)
 SCHEDULES = ("single", "cooperative", "pingpong")
 
 
@@ -41,8 +42,10 @@ def open_block(build: Builder, block: Block) -> tuple[Node, ...]:
     return tuple(accumulators)
 
 
-def product(left: Any, right: Any) -> Products:
-    a, b = unquantized(_matrix(left)), _matrix(right)
+def product(build: Builder, left: Any, right: Any) -> Products:
+    a, b = unquantized(_matrix(build, left)), _matrix(build, right)
+    a = _rounded_like(build, a, b)
+    b = _rounded_like(build, b, a)
     if len(b.shape) < 2:
         hint = "For a product with a vector, write `row_sum(t * per_column(v))` in a `tiles` block."
         raise Misuse(f"a product's right operand is [K, N], but {{it}} is {b}", hint, right)
@@ -77,15 +80,21 @@ def _keeps_whole_rows(view: View) -> bool:
     return uncopied and view.shape[-2] == depth and in_order and within
 
 
-def _matrix(value: Any) -> View:
-    if isinstance(value, View) and value.shape and not value.buffer.computed:
-        return value
-    hint = (
-        "Operands are inputs, stored results, or views of them. Compute this one in an earlier block and `store` it, "
-        "or move the arithmetic past the product."
-    )
-    found = "computed between blocks" if isinstance(value, View) and value.buffer.computed else describe(value)
+def _matrix(build: Builder, value: Any) -> View:
+    view = build.memory(value) if isinstance(value, Node) and not isinstance(value.type, Tile) else value
+    if isinstance(view, View) and view.shape:
+        return view
+    hint = "Operands are inputs, stored results, or views of them or arithmetic on them. `store` a tile to use it here."
+    found = "a single number" if isinstance(view, View) else describe(value)
     raise Misuse(f"an operand is a matrix in memory, but {{it}} is {found}", hint, value)
+
+
+def _rounded_like(build: Builder, view: View, other: View) -> View:
+    """An operand that is computed between blocks, and is no `cast`, takes the other's dtype."""
+    node = view.buffer.computed
+    if not node or node.op is maps.CAST or view.dtype != torch.float32 or other.dtype not in HALVES:
+        return view
+    return replace(view, buffer=build.memory(maps.cast(build, node, other.dtype)).buffer)
 
 
 @primitive("products")
@@ -103,7 +112,7 @@ def gemm(build: Builder, *operands: Any, experts: Any = None, tile: Any = None, 
     elif len(operands) < 2:
         raise Misuse("`gemm` needs two operands", "Write `gemm(a, b)`, `gemm(a, b1, b2)` or `gemm(a @ b + c @ d)`.")
     else:
-        sums = [product(operands[0], right) for right in operands[1:]]
+        sums = [product(build, operands[0], right) for right in operands[1:]]
     pairs = [pair for total in sums for pair in total.terms]
     if len(sums) > MAX_ACCUMULATORS or len(pairs) > MAX_TERMS:
         raise Misuse(f"a block has at most {MAX_ACCUMULATORS} accumulators and {MAX_TERMS} products")

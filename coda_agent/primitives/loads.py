@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from coda_agent.primitives import ir, maps
+from coda_agent.primitives import ir
 from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.groups import group_count
-from coda_agent.primitives.ir import Block, IndexCheck, Node, Scalar, Vector, View
+from coda_agent.primitives.ir import Block, IndexCheck, Node, Scalar, Tile, Vector, View
 from coda_agent.primitives.registry import primitive
 from coda_agent.primitives.sizes import formula_of
-from coda_agent.primitives.values import Derived, Misuse, describe, whole_number
+from coda_agent.primitives.values import Misuse, describe, whole_number
+
+MOST_VIEWS_REDONE, MOST_NODES_REDONE = 3, 12
 
 
 def _squeezed(shape: ir.Shape) -> ir.Shape:
@@ -21,6 +23,8 @@ def _squeezed(shape: ir.Shape) -> ir.Shape:
 def by_rows(view: View, block: Block, columns: int) -> View | None:
     """The tensor as [rows, columns], if all but its last dimension are the block's rows or broadcast to them."""
     leading, rows = view.shape[:-1], block.row_shape
+    if len(leading) > len(rows) and not _squeezed(leading):
+        view, leading = view.then("reshape", (columns,)), ()
     flattened = min(len(_squeezed(leading)), len(_squeezed(rows))) <= 1 and math.prod(leading) == block.rows
     if not flattened and _squeezed(leading) != _squeezed(rows):
         broadcasts = all(size in (1, row) for size, row in zip(leading[::-1], rows[::-1], strict=False))
@@ -31,15 +35,37 @@ def by_rows(view: View, block: Block, columns: int) -> View | None:
 
 
 def _load(build: Builder, value: Any, name: str, load_view: Callable[[View, Block], Node]) -> Node:
-    """Load a tensor. Plain arithmetic on inputs is redone on chip, which saves the launch that would compute it."""
+    """Load a tensor. Plain arithmetic on tensors in memory is redone on chip, which saves the launch to compute it."""
     block = build.block(name)
+
+    def load(view: View, depth: int) -> Node:
+        root = view.buffer.computed
+        if not root or not _can_redo(build, root, depth):
+            return load_view(view, block)
+        return build.rebuild(root, lambda leaf: load(_through(leaf.attribute, view), depth + 1))
+
     node = build.operand(value)
-    if isinstance(node.type, Scalar):
-        return node
-    view = build.finished(value)
-    if isinstance(value, View) or any(inner.op is ir.REDUCED for inner in ir.walk([node])):
-        return load_view(view, block)
-    return build.rebuild(node, lambda leaf: load_view(leaf.attribute, block))
+    return node if isinstance(node.type, Scalar) else load(build.finished(value), int(isinstance(value, View)))
+
+
+def _through(view: View, other: View) -> View:
+    """The view, after the steps of another whose buffer has its shape."""
+    for step, arguments in other.steps:
+        view = view.then(step, *arguments)
+    return view
+
+
+def _can_redo(build: Builder, root: Node, depth: int) -> bool:
+    """Whether it is elementwise, on tensors that still hold what they did. Behind views, only a little is redone."""
+
+    def unchanged(read: Node) -> bool:
+        assert isinstance(read.type, Vector)
+        since = build.blocks[read.type.after + 1 : -1]
+        return not any(store.target.buffer is read.attribute.buffer for block in since for store in block.stores)
+
+    nodes = [node for node in ir.walk([root]) if isinstance(node.type, Vector)]
+    little = not depth or (depth <= MOST_VIEWS_REDONE and len(nodes) <= MOST_NODES_REDONE)
+    return bool(nodes) and little and all(n.op.elementwise or (n.op is ir.READ and unchanged(n)) for n in nodes)
 
 
 def _node(build: Builder, view: View, by_row: bool, width: int | None, repeats: bool = False, *row: Node) -> Node:
@@ -52,7 +78,8 @@ def one_element(build: Builder, x: Any) -> Node:
 
 @primitive("tiles")
 def tile(build: Builder, x: Any) -> Node:
-    """The part of `x`, [rows, columns], that lies under this tile."""
+    """The part of `x`, [rows, columns], that lies under this tile. Leading dimensions broadcast as in PyTorch, here and
+    in `per_row` and `per_group`, at no cost: `tile(gate[:, None])` is a vector for each sequence of a [B, T] block."""
 
     def load(view: View, block: Block) -> Node:
         matrix = by_rows(view, block, view.shape[-1]) if view.shape else None
@@ -115,30 +142,51 @@ def per_group(build: Builder, v: Any, width: Any = None) -> Node:
 
 @primitive("vectors")
 def table(build: Builder, t: Any, positions: Any = None) -> Node:
-    """For each row, row `positions[row]` of `t`, repeated once for each head: RoPE's cosines and sines. Without
-    `positions`, `t` has a row for each of the block's rows, or for each position of the sequence."""
+    """For each row, row `positions[row]` of `t`, repeated once for each head: RoPE's cosines and sines, or an expert's
+    bias. `positions` is an integer tensor, or an integer for each row on chip, such as `row_index() // T`. Without it,
+    `t` has a row for each position of the sequence, or broadcasts to the block's rows as for `tile`."""
 
     def load(view: View, block: Block) -> Node:
         length = view.shape[-1] if view.shape else 1
         height = math.prod(view.shape[:-1])
         matrix = view.then("reshape", (height, length))
         if positions is not None:
-            return _node(build, matrix, True, length, True, checked_indices(build, positions, height, None))
-        if height != block.rows and height and _squeezed(view.shape[:-1]) == block.row_shape[-1:]:
-            return _node(build, matrix, True, length, True, maps.remainder(build, row_index(build), Derived(height)))
-        if (aligned := by_rows(view, block, length)) is None:
+            return _node(build, matrix, True, length, True, _positions(build, positions, height))
+        aligned = by_rows(view, block, length)
+        by_position = _squeezed(view.shape[:-1]) == block.row_shape[-1:] and by_rows(matrix, block, length)
+        # With as many sequences as positions, [n, 1, D] fits both ways. A 1 that the program put there is a broadcast.
+        if aligned and by_position and height < block.rows and view.shape[-2] == 1 and view.buffer.shape[-2:-1] == (1,):
+            hint = "Write `table(t.flatten(0, -2))` for the first, or `table(t.expand(B, T, -1))` for the second."
+            raise Misuse(f"{{it}} is {view}, which could have a row for each position or for each sequence", hint, t)
+        if not (found := aligned or by_position):
             hint = "To look rows up, pass their positions: `table(t, positions)`."
             raise Misuse(f"{{it}} is {view}, but this block's rows are {list(block.row_shape)}", hint, t)
-        return _node(build, aligned, True, length, True)
+        return _node(build, found, True, length, True)
 
     return _load(build, t, "table", load)
+
+
+def _positions(build: Builder, positions: Any, bound: int) -> Node:
+    """Those in memory are checked. Where one that is worked out on chip is out of range, its row is NaN."""
+    node = build.operand(positions)
+    if not isinstance(node.type, Tile):
+        return checked_indices(build, positions, bound, None)
+    if node.kind != "int" or node.width is not None or not node.type.by_row:
+        found = "not an integer" if node.kind != "int" else describe(node) if node.width else "the same in every row"
+        hint = "Compute it from `row_index()` and `per_row(...)`, with `//` and not `/`."
+        raise Misuse(f"a position is one integer for each row, but {{it}} is {found}", hint, positions)
+    return checked_indices(build, node.view, bound, None) if node.view and not node.operands else node
 
 
 def checked_indices(build: Builder, indices: Any, bound: int, ignore: int | None) -> Node:
     node = build.operand(indices)
     if not isinstance(node.type, Vector) or node.kind != "int":
-        hint = "Pass the integer tensor itself, without `per_row`."
-        raise Misuse(f"indices are an integer for each row, but {{it}} is {describe(indices)}", hint, indices)
+        hint = (
+            "Pass an integer tensor, without `per_row`. A column that is worked out on chip is `column_index() == i`."
+        )
+        raise Misuse(
+            f"indices are an integer for each row, in memory, but {{it}} is {describe(indices)}", hint, indices
+        )
     view = build.finished(indices)
     if not any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks):
         build.checks.append(IndexCheck(view, bound, ignore, build.line))

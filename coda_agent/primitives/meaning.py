@@ -172,8 +172,8 @@ class _Machine:
             return self.vector(attribute).reshape(-1, 1)
         if op is ir.LOAD and operands:
             table = self.read(attribute)
-            rows = operands[0].flatten().clamp(0, len(table))  # a bad position finds a blank row, and is reported later
-            return torch.cat([table, table.new_zeros(1, table.shape[1])])[rows]
+            blank = table.new_full((1, table.shape[1]), math.nan if node.kind == "float" else 0)
+            return torch.cat([table, blank])[operands[0].flatten().clamp(-1, len(table))]  # a bad position finds it
         if op in (ir.READ, ir.LOAD):
             return self.read(attribute)
         if op is ir.LOAD_GROUPS:

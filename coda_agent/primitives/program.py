@@ -12,6 +12,7 @@ from coda_agent.primitives.groups import group_count
 from coda_agent.primitives.ir import Block, Buffer, Node, Program, Tile, View
 from coda_agent.primitives.lanes import place
 from coda_agent.primitives.rows import statistics_in
+from coda_agent.primitives.strides import may_overlap
 from coda_agent.primitives.syntax import Syntax
 from coda_agent.primitives.values import Misuse
 
@@ -60,24 +61,9 @@ def _check_overlaps(block: Block, syntax: Syntax) -> None:
     for index, store in enumerate(block.stores):
         reads = [view for view in block.reads if view != store.target or view not in in_place or view in operands]
         for other in reads + [earlier.target for earlier in block.stores[:index]]:
-            if other.buffer is store.target.buffer and 0 not in other.shape and _may_overlap(other, store.target):
+            if other.buffer is store.target.buffer and may_overlap(other, store.target):
                 hint = "Store to a new tensor, or read it only as `tile(...)` of the very view that you store into."
                 raise syntax.error_at(block.line, "this block writes memory that its other tiles read or write", hint)
-
-
-def _may_overlap(first: View, second: View) -> bool:
-    """False where the two views come from disjoint slices of one dimension of the same view."""
-    blank = torch.empty(first.buffer.shape, device="meta")
-    for at, (ours, theirs) in enumerate(zip(first.steps, second.steps, strict=False)):
-        if ours != theirs:
-            if ours[0] != theirs[0] or ours[0] not in ("slice", "select") or ours[1][0] != theirs[1][0]:
-                return True
-            indices = range(View(first.buffer, (), first.steps[:at]).of(blank).shape[ours[1][0]])
-            a, b = (
-                indices[slice(*step[1:])] if ours[0] == "slice" else [indices[step[1]]] for _, step in (ours, theirs)
-            )
-            return bool(a and b and a[0] <= b[-1] and b[0] <= a[-1])
-    return True
 
 
 def _check_vector_reads(blocks: Sequence[Block], vectors: Sequence[Node], syntax: Syntax) -> None:
@@ -94,9 +80,12 @@ def _check_vector_reads(blocks: Sequence[Block], vectors: Sequence[Node], syntax
         view: View = node.attribute
         unexpanded = View(view.buffer, (), tuple(takewhile(lambda step: step[0] != "expand", view.steps)))
         size = min(math.prod(view.shape), unexpanded.of(torch.empty(view.buffer.shape, device="meta")).numel())
-        if not view.buffer.computed and size > max(view.buffer.shape, default=1) and size not in statistics:
-            hint = "Between blocks there are only vectors and scalars. Load a matrix inside a block, with `tile(...)`."
-            raise syntax.error_at(node.line, f"arithmetic on a {view} matrix between blocks", hint)
+        stored = view.buffer.argument is None and not view.buffer.computed and size == math.prod(view.buffer.shape)
+        if stored and size > max(view.buffer.shape, default=1) and size not in statistics:
+            hint = (
+                "Do it before the `store`, where it costs no pass through memory, or on `tile(...)` in a later block."
+            )
+            raise syntax.error_at(node.line, f"arithmetic on a whole stored {view} matrix between blocks", hint)
         if view.buffer in last_write and (view.buffer.argument is not None or writes.count(view.buffer) > 1):
             cause = f"arithmetic between blocks on a tensor that the block at line {last_write[view.buffer]} overwrites"
             raise syntax.error_at(node.line, cause, "Read it inside a block.")

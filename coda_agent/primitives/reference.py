@@ -31,7 +31,9 @@ FAMILIES = {
         "So `row_sum(v)` sums a [B, T] statistic over each sequence."
     ),
     "between blocks": (
-        "Between blocks there is fp32 arithmetic on vectors and scalars, never on matrices. Tensors in memory have "
+        "Between blocks there is fp32 arithmetic on scalars, vectors and other small tensors, such as a [B, D] scale. "
+        "A load redoes it on chip if it can. Otherwise, as for `gemm(1 + scale, w.T)`, it is a launch and a pass "
+        "through memory, so keep arithmetic on a large matrix inside a block. Tensors in memory have "
         f"views: slices, {', '.join(f'`.{name}`' for name in views.ATTRIBUTES)}, "
         f"{', '.join(f'`.{name}()`' for name in views.METHODS)}."
     ),

@@ -26,7 +26,7 @@ MAX_STEPS = 50_000
 MAX_DEPTH = 150
 
 CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi, **ir.DTYPES, **ir.FP8_DTYPES}
-OPERATORS = maps.OPERATORS | {ast.MatMult: lambda build, a, b: blocks.product(a, b)}
+OPERATORS = maps.OPERATORS | {ast.MatMult: blocks.product}
 
 Scope = ChainMap[str, Any]
 

@@ -90,7 +90,7 @@ def test_a_rate_that_is_no_probability_is_refused(p):
     x, seed = torch.ones(2, 2), torch.tensor(0)
     with pytest.raises(InputError, match="from 0 to 1"):
         dropout(x, p, seed)
-    with pytest.raises(GuardError, match="line 3: .*from 0 to 1"):
+    with pytest.raises(GuardError, match=r"line 3: .*from 0 to 1"):
         Kernel(PROGRAM.format("t, p, seed"))(x, p, seed)
 
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -106,12 +107,24 @@ class Parameters:
 
     def address(self, stem: str, tensor: Strided, *indices: Index, aligned: bool = True) -> str:
         """The address of the elements at these indices. Strides are 64-bit, so offsets are."""
-        terms = [pointer := self.pointer(stem, tensor)]
-        for axis, (index, stride) in enumerate(zip(indices, tensor.strides, strict=True)):
-            unit = stride == 1 and (aligned or axis == len(indices) - 1)
-            for part in filter(None, index if isinstance(index, tuple) else [index]):
-                terms.append(part if unit else f"{part} * {self.stride(f'{pointer}_stride{axis}', stride, aligned)}")
-        return " + ".join(terms)
+        pointer = self.pointer(stem, tensor)
+        offsets = (self.offsets(pointer, tensor, axis, index, aligned) for axis, index in enumerate(indices))
+        return " + ".join(chain([pointer], *offsets))
+
+    def offsets(self, pointer: str, tensor: Strided, axis: int, index: Index, aligned: bool = True) -> Iterator[str]:
+        """The terms that an index along one axis adds to an address."""
+        parts, digits = [*filter(None, index if isinstance(index, tuple) else [index])], tensor.digits_of(axis)
+        for at, (size, stride) in enumerate(digits):
+            name, terms = f"{pointer}_stride{axis}", parts
+            if len(digits) > 1:
+                if not stride or not parts:
+                    continue
+                name, unit = f"{name}_digit{at}", math.prod(digit.size for digit in digits[at + 1 :])
+                digit = f"({' + '.join(parts)})" + (f" // {self.size(f'{name}_unit', unit)}" if unit > 1 else "")
+                # Only an index that is masked can take the first digit out of its range.
+                terms = [digit + (f" % {self.size(f'{name}_size', size)}" if at else "")]
+            adjacent = stride == 1 and (aligned or axis == len(tensor.shape) - 1)
+            yield from (term if adjacent else f"{term} * {self.stride(name, stride, aligned)}" for term in terms)
 
     def descriptor(
         self, stem: str, tensor: Strided, box: tuple[int, int], swizzle: int | None = None, type: str = "descriptor"
