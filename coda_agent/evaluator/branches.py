@@ -72,7 +72,6 @@ class ReferenceWatcher(TorchDispatchMode):
         super().__init__()
         self._code, self.branches = code, Branches()
         self.largest_product, self.out_of_range = 0.0, False
-        self.masks_a_whole_row = False  # of a softmax, with a number too large to add the log of a count to
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.rstrip("_")
@@ -85,8 +84,6 @@ class ReferenceWatcher(TorchDispatchMode):
             self.largest_product = max(self.largest_product, result.abs().nan_to_num(0, 0).max().item())
         elif name in _EXPONENTIALS:
             self.out_of_range |= self.largest_product > LARGEST_LOGIT or bool(result.isposinf().any())
-            if name.endswith("softmax") and result.numel():
-                self.masks_a_whole_row |= bool((args[0].amax(args[1]).nan_to_num(0, 0, 0) < -LARGEST_LOGIT).any())
         elif name in ("clamp", "hardtanh") and [type(bound) for bound in args[1:]] == [float, float]:
             self.out_of_range |= args[1] > args[2]
         elif name == "_to_copy" and result.dtype != torch.bool and not result.is_floating_point():

@@ -108,6 +108,20 @@ class Case:
         return [total.nan_to_num_(0, 0) for total in most]
 
     @cached_property
+    def fp32_noise(self) -> list[Tensor]:
+        """Each element's rms error when PyTorch does all in fp32, on inputs that differ enough to round otherwise."""
+        generator = torch.Generator(self.device).manual_seed(self.seed + 1)
+        squares = [torch.zeros_like(x, dtype=torch.float64) for x in self.exact]
+        for _ in range(PERTURBED_RUNS):
+            inputs = widen(
+                self.task, [_shaken(x, 2**-9, generator) for x in dequantized(self.arguments)], torch.float32
+            )
+            runs = (exact_results(self.task, inputs, dtype) for dtype in (torch.float32, torch.float64))
+            squares = [total + deviation(*pair).square_() for total, *pair in zip(squares, *runs, strict=True)]
+        # One element's roundings may cancel by chance.
+        return [(total.clamp(min=total.median()) / PERTURBED_RUNS).sqrt_() for total in squares]
+
+    @cached_property
     def decisions(self) -> Decisions:
         return Decisions(self.task, self.arguments, self.exact)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from coda_agent.compiler import Executable
 from coda_agent.errors import GuardError
+from coda_agent.evaluator.cancellation import FP32_BITS, FP64_BITS, Cancellation, find_cancellation
 from coda_agent.evaluator.cases import Case, same_bits
 from coda_agent.evaluator.guards import GuardedMemory
 from coda_agent.evaluator.mismatch import rms
@@ -19,6 +20,7 @@ from coda_agent.evaluator.rule import (
     check_lowering,
     check_rounding,
     check_variation,
+    deviation,
     exact_limits,
     lowering_applies,
     rounding_limits,
@@ -33,13 +35,16 @@ from coda_agent.tasks.traits import traits
 
 Shares = dict[str, float]
 """For each check that applied, the largest error as a share of its limit."""
+Check = Callable[[Sequence[Tensor]], dict[int, Reading]]
 
 _REPORTED_OUTPUTS = 3
 _NUDGES = 24
+_NEARLY = 0.75
+_BEYOND_PYTORCH = 16  # a kernel's maps are good to a few last bits, and an element's error reaches a few times its rms
 
 _OTHER_DTYPE = "Use `store(x, dtype=...)` for a tile and `cast(v, dtype)` for a vector."
 _ONLY_AT_EXTREMES = (
-    "On normal activations all were right: look for an eps, a clamp, a cap or another branch, "
+    "On normal activations all were right: look for an eps, a clamp, a cap, a mask's fill or another branch, "
     "or a scalar argument that is ignored or has a special value."
 )
 _CAST_COUNTS = "The reference's round trip through a narrower dtype is part of its algebra: write it as a `cast`."
@@ -47,13 +52,13 @@ _ORDER_COUNTS = (
     "An index may differ from the reference's only where the values at the two are within rounding of each other. "
     "Of equal values argmax and argmin take the first, and top-k's indices are distinct and in order."
 )
-STORES_LOSE = (
+_STORES_LOSE = (
     "A store or a cast rounds too much or overflows. Keep statistics in fp32, and scale a value before storing it. "
     "Where a stored tile later meets its own statistic, as in a softmax, take the statistic of `cast(x, dtype)`."
 )
 ARITHMETIC_LOSES = (
-    "The block's fp32 arithmetic overflows or cancels. Use a stable form: `row_logsumexp`, `row_var`, `softplus`. "
-    "In a row that is all -1e9, a logsumexp equals the maximum, so subtract `row_max` first."
+    "The program's fp32 arithmetic overflows or underflows. Use a stable form, such as `row_logsumexp`, `tanh` or "
+    "`softplus`, or subtract `row_max` before an `exp`."
 )
 
 
@@ -63,12 +68,13 @@ class Rejected(Exception):
         self.failure = Failure(kind=kind, message=message, ours=ours, line=line)
 
 
-def reject(kind: FailureKind, case: Case, reports: Mapping[int, str], ending: str) -> NoReturn:
+def reject(kind: FailureKind, case: Case, reports: Mapping[int, str], ending: str, line: int | None = None) -> NoReturn:
     """`reports` says what is wrong with some of the results, by index."""
     raise Rejected(
         kind,
         _report(case, [f"{_name(case, at)}: {text}" for at, text in reports.items()], ending),
         ours=kind == "lowering",
+        line=line,
     )
 
 
@@ -115,25 +121,30 @@ def results_of(program: Program, case: Case, wide: bool = False, **options: Any)
 
 def check_meaning(program: Program, case: Case, watch: Watch | None = None) -> Shares:
     """The algebra check. It compiles nothing."""
+
+    def check(results: Sequence[Tensor]) -> dict[int, Reading]:
+        return {index: _algebra_reading(got, index, case, case) for index, got in enumerate(results)}
+
     kept = traits(case.task).kept
     results = results_of(program, case, wide=True, rounded=kept, watch=watch)
-    readings = [_algebra_reading(got, index, case, case) for index, got in enumerate(results)]
-    doubted = [index for index, reading in enumerate(readings) if reading.report]
+    readings = check(results)
+    doubted = list(_reports(readings))
     # Many values of 16 bits are exact ties, and the leeway for a sum of those could hide a mistake: hence the nudge.
     for inputs in (case, case.nudged) if doubted and case.decisions.any else ():
         got = results if inputs is case else results_of(program, inputs, wide=True, rounded=kept)
         limits, leeway = list(map(exact_limits, inputs.exact)), inputs.decisions.in_fp32(case.ties_are_firm)
-        unflipped = inputs.decisions.unflipped(got, limits, leeway)
-        for index in doubted:
-            readings[index] = _algebra_reading(unflipped[index], index, inputs, case)
-        if any(reading.report for reading in readings):
+        settled = inputs.decisions.unflipped(got, limits, leeway)
+        readings |= {index: _algebra_reading(settled[index], index, inputs, case) for index in doubted}
+        if _reports(readings):
             break
-    if wrong := {at: _swap(results[at], case) or one.report for at, one in enumerate(readings) if one.report}:
+    if _reports(readings):
+        readings = _despite_cancellation(program, case, results, check, FP64_BITS) or readings
+    if wrong := {at: _swap(results[at], case) or report for at, report in _reports(readings).items()}:
         right = ", ".join(str(index + 1) for index in range(len(program.outputs)) if index not in wrong)
         endings = [f"Outputs that are right: {right}."] * bool(right) + [_ONLY_AT_EXTREMES] * case.extreme
         endings += [_CAST_COUNTS] * bool(kept) + [_ORDER_COUNTS] * case.decisions.orders
         reject("algebra", case, wrong, " ".join(endings))
-    return {"algebra": max(reading.share for reading in readings)}
+    return {"algebra": max(reading.share for reading in readings.values())}
 
 
 def _algebra_reading(got: Tensor, index: int, inputs: Case, case: Case) -> Reading:
@@ -155,28 +166,74 @@ def _algebra_reading(got: Tensor, index: int, inputs: Case, case: Case) -> Readi
 
 def check_kernels(executable: Executable, case: Case) -> Shares:
     """The rounding and lowering checks, on a run in guarded memory."""
-    program, results = executable.program, run_guarded(executable, case)
-    readings = _rounding_readings(results, case)
+    results = run_guarded(executable, case)
+    readings = check_precision(executable.program, case, results)
     if reports := _reports(readings):
-        # If PyTorch, doing just what the program says, is as far off, then the program is at fault.
-        for dtype, cause in ((torch.float64, STORES_LOSE), (torch.float32, ARITHMETIC_LOSES)):
-            if _reports(_rounding_readings(results_of(program, case, rounded=True, dtype=dtype), case)):
-                reject("rounding", case, reports, cause)
         reject("lowering", case, reports, _backends(executable))
     checks = {"rounding": readings, "lowering": _check_lowering(executable, results, case)}
     return {check: max(reading.share for reading in some.values()) for check, some in checks.items() if some}
 
 
+def check_precision(
+    program: Program, case: Case, results: Sequence[Tensor], check: Check | None = None
+) -> dict[int, Reading]:
+    """Applies a check, by default the rounding check, to results that were computed in fp32.
+
+    Raises if the program itself accounts for a mismatch. So a report among the readings is not the author's fault.
+    """
+
+    def read(results: Sequence[Tensor]) -> dict[int, Reading]:
+        judge = check or (lambda some: dict(enumerate(map(check_rounding, some, case.expected))))
+        readings = judge(results)
+        return judge(unflipped(results, case)) if _reports(readings) and case.decisions.any else readings
+
+    def as_far_off(dtype: torch.dtype) -> bool:
+        """Whether PyTorch is, when it does just what the program says."""
+        own = read(results_of(program, case, rounded=True, dtype=dtype))
+        return bool(_reports(own)) or any(own[at].share >= _NEARLY * readings[at].share for at in reports)
+
+    readings = read(results)
+    if not (reports := _reports(readings)):
+        return readings
+    if as_far_off(torch.float64):
+        reject("rounding", case, reports, _STORES_LOSE)
+    if accepted := _despite_cancellation(program, case, results, read, FP32_BITS):
+        return accepted
+    if as_far_off(torch.float32):
+        reject("rounding", case, reports, ARITHMETIC_LOSES)
+    return readings
+
+
+def _despite_cancellation(
+    program: Program, case: Case, results: Sequence[Tensor], check: Check, bits: int
+) -> dict[int, Reading] | None:
+    """For results that fail a check, from arithmetic of so many bits. None unless cancellation is the cause.
+
+    If it is, they pass as long as the reference loses as much in such arithmetic. Otherwise the program is rejected.
+    """
+    errors = list(map(deviation, results, case.exact))
+
+    def within(leeways: Sequence[Tensor]) -> dict[int, Reading]:
+        parts = zip(results, case.exact, errors, leeways, strict=True)
+        return check([got.where(error > leeway, want) for got, want, error, leeway in parts])
+
+    if not (found := _cancellation(program, case, errors, bits)) or _reports(within(found.effects)):
+        return None
+    noise = [math.ldexp(_BEYOND_PYTORCH, FP32_BITS - bits) * x for x in case.fp32_noise]
+    if _reports(readings := within(list(map(torch.minimum, found.effects, noise)))):
+        reject("rounding", case, _reports(check(results)), str(found.step), found.step.line)
+    return readings
+
+
+def _cancellation(program: Program, case: Case, errors: Sequence[Tensor], bits: int) -> Cancellation | None:
+    wide = bits == FP64_BITS
+    rounded = traits(case.task).kept if wide else True
+    return find_cancellation(lambda watch: results_of(program, case, wide, rounded=rounded, watch=watch), errors, bits)
+
+
 def check_sums(executable: Executable, case: Case) -> None:
     """The lowering check alone, for inputs on which PyTorch's own rounding leaves little of the result."""
     _check_lowering(executable, run_guarded(executable, case), case)
-
-
-def _rounding_readings(results: Sequence[Tensor], case: Case) -> dict[int, Reading]:
-    readings = dict(enumerate(map(check_rounding, results, case.expected)))
-    if _reports(readings) and case.decisions.any:
-        return dict(enumerate(map(check_rounding, unflipped(results, case), case.expected)))
-    return readings
 
 
 def check_ties(executable: Executable, case: Case) -> None:
@@ -221,6 +278,13 @@ def _check_lowering(executable: Executable, results: Sequence[Tensor], case: Cas
             readings[index] = check_lowering(results[index], rounded[index], case.expected[index], nudged[index])
         if not _reports(readings):
             break
+    # Nor need a kernel be closer than the last bits of terms that cancel.
+    if _reports(readings) and (
+        found := _cancellation(program, case, list(map(deviation, results, rounded)), FP32_BITS)
+    ):
+        for index in _reports(readings):
+            shaken = rounded[index] + found.effects[index]
+            readings[index] = check_lowering(results[index], rounded[index], case.expected[index], shaken)
     if reports := _reports(readings):
         reject("lowering", case, reports, _backends(executable))
     return readings

@@ -139,12 +139,6 @@ class Probes:
         scaled += [self._scaled([name], _SCALES[0]) for name in self._others if name not in self._weights][:3]
         return [*self._zeros(), *scaled, *self._flags(), *self._special_scalars(), *self._alike(), *self.tied()]
 
-    @cached_property
-    def mask_whole_rows(self) -> bool:
-        """Whether ordinary inputs do, so that a program has to be exact on such a row."""
-        ordinary = self._probe("normal activations", lambda values: {})
-        return ordinary.usable and ordinary.watched.masks_a_whole_row
-
     def unread(self, operands: set[str]) -> Iterator[Probe]:
         """NaN in an input that a scalar switches off, as `beta=0` does in `addmm`.
 

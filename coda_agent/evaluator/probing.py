@@ -1,5 +1,6 @@
 """Checks a program on the probes, with its PyTorch meaning alone, and follows up the branches that they miss."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -10,9 +11,9 @@ from coda_agent.errors import GuardError, ProgramError
 from coda_agent.evaluator.branches import LARGEST_LOGIT, Branches
 from coda_agent.evaluator.checks import (
     ARITHMETIC_LOSES,
-    STORES_LOSE,
     Rejected,
     check_meaning,
+    check_precision,
     refusal,
     reject,
     results_of,
@@ -20,14 +21,13 @@ from coda_agent.evaluator.checks import (
 )
 from coda_agent.evaluator.mismatch import describe, rms
 from coda_agent.evaluator.probes import Probe, Probes
-from coda_agent.evaluator.rule import deviation, roundoff
+from coda_agent.evaluator.rule import Reading, deviation, roundoff
 from coda_agent.primitives import Program
 from coda_agent.tasks import Sizes
 from coda_agent.tasks.precision import FP64_NOISE, ORDINARY
 
 _FP64_EXP_OVERFLOWS = 709
 _FP32_NOISE = 2.0**-20  # what a few roundings leave of ordinary numbers that should cancel
-_OWN_FILL = "A whole row is masked there. Fill it with the reference's own number, which is finite."
 _UNEVEN = (
     "With like inputs this cancels in PyTorch. The program rounds one side and not the other: "
     "give both the same `cast`, or store in fp32."
@@ -50,10 +50,7 @@ def check_probes(probes: Probes, program_at: Callable[[Sizes], Program], device:
                 raise refusal(error, probe) from None
             except ProgramError:
                 continue  # the language has limits, such as a head's width, that these sizes may be beyond
-            if probe.watched.masks_a_whole_row and not probes.mask_whole_rows:
-                _check_finite(program, probe, _OWN_FILL)
-            else:
-                ours.add(_check(program, probe))
+            ours.add(_check(program, probe))
             theirs.add(probe.watched.branches)
 
     program, inputs = program_at(probes.usual[0].sizes), probes.usual[0].task.inputs
@@ -75,29 +72,30 @@ def _check(program: Program, probe: Probe) -> Branches:
     branches = Branches()
     try:
         check_meaning(program, probe, branches.meet_node)
-    except Rejected:
-        if probe.watched.largest_product > _FP64_EXP_OVERFLOWS:  # the algebra may be right, in an unstable form
-            _check_finite(program, probe, ARITHMETIC_LOSES)
+    except Rejected as wrong:
+        # The algebra may be right, in an unstable form.
+        if wrong.failure.kind == "algebra" and probe.watched.largest_product > _FP64_EXP_OVERFLOWS:
+            _check_finite(program, probe)
         raise
     if probe.kind == "alike":
-        _check_cancellation(program, probe)
+        _check_alike(program, probe)
     if probe.kind != "scalar" and probe.watched.largest_product <= LARGEST_LOGIT:
         _check_range(program, probe)
     return branches
 
 
-def _check_finite(program: Program, probe: Probe, advice: str) -> None:
+def _check_finite(program: Program, probe: Probe) -> None:
     pairs = enumerate(zip(results_of(program, probe), probe.exact, strict=True))
     lost = {at: (got, want, want.isfinite() & ~got.isfinite()) for at, (got, want) in pairs}
     if found := {at: describe(*each) for at, each in lost.items() if each[2].any()}:
-        reject("rounding", probe, found, advice)
+        reject("rounding", probe, found, ARITHMETIC_LOSES)
 
 
 def _check_range(program: Program, probe: Probe) -> None:
     """In fp32, the program loses no result outright that PyTorch keeps. Finer limits do not hold at such extremes."""
 
-    def losses(results: Sequence[Tensor]) -> dict[int, str]:
-        found = {}
+    def losses(results: Sequence[Tensor]) -> dict[int, Reading]:
+        found = dict.fromkeys(range(len(results)), Reading(0.0))
         for index, got in enumerate(results):
             want = probe.exact[index].double()
             error, size = deviation(got, want), want.abs()
@@ -108,18 +106,13 @@ def _check_range(program: Program, probe: Probe) -> None:
             if rms(error) > rms(size) / 2 + _FP32_NOISE * max(1.0, probe.watched.largest_product):
                 own = (deviation(probe.plain[index], want), probe.spread[index])
                 if rms(error) > 8 * max(rms(errors.where(counted, 0)) for errors in own):
-                    found[index] = describe(got.double(), want, error > size / 2)
+                    found[index] = Reading(math.inf, describe(got.double(), want, error > size / 2))
         return found
 
-    def lost_in(dtype: torch.dtype) -> dict[int, str]:
-        results = results_of(program, probe, rounded=True, dtype=dtype)
-        return losses(results) and losses(unflipped(results, probe))
-
-    if found := lost_in(torch.float32):
-        reject("rounding", probe, found, STORES_LOSE if lost_in(torch.float64) else ARITHMETIC_LOSES)
+    check_precision(program, probe, results_of(program, probe, rounded=True, dtype=torch.float32), losses)
 
 
-def _check_cancellation(program: Program, probe: Probe) -> None:
+def _check_alike(program: Program, probe: Probe) -> None:
     """Where PyTorch's roundings cancel because the inputs are equal, the program's must cancel too."""
     results = unflipped(results_of(program, probe, rounded=True), probe)
     noise = FP64_NOISE * max(1.0, probe.watched.largest_product)

@@ -22,18 +22,18 @@ _NARROWING = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bf
 _RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
 
 
-def widen(task: Task, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
-    """Copies of the arguments, with the floats in fp64. Of a quantized weight, its value.
+def widen(task: Task, arguments: Sequence[Argument], dtype: torch.dtype = torch.float64) -> tuple[Argument, ...]:
+    """Copies of the arguments, with the floats in `dtype`. Of a quantized weight, its value.
 
-    A backward task's saved outputs are computed again in fp64, so that reading one and recomputing it agree.
+    A backward task's saved outputs are computed again in it, so that reading one and recomputing it agree.
     """
     wide = [
-        x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True) if isinstance(x, Tensor) else x
+        x.detach().to(dtype if x.is_floating_point() else x.dtype, copy=True) if isinstance(x, Tensor) else x
         for x in arguments
     ]
     if task.backward and task.saved:
         count = len(task.declared)
-        with _lifted(task):
+        with _lifted(task, dtype):
             wide[count : count + len(task.saved)] = task.backward.forward(wide[:count])[0]
     return tuple(wide)
 
@@ -44,10 +44,10 @@ def exact(task: Task, arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
     return results[: len(results) - len(traits(task).written)]
 
 
-def exact_results(task: Task, arguments: Sequence[Argument]) -> tuple[Tensor, ...]:
-    """The outputs, and then the inputs that the reference writes to, as it leaves them."""
-    wide = widen(task, arguments)
-    with _lifted(task):
+def exact_results(task: Task, arguments: Sequence[Argument], dtype: torch.dtype = torch.float64) -> tuple[Tensor, ...]:
+    """The outputs, and then the inputs that the reference writes to, as it leaves them. All is done in `dtype`."""
+    wide = widen(task, arguments, dtype)
+    with _lifted(task, dtype):
         outputs = task.backward.differentiate(wide)[0] if task.backward else task.code.outputs(*wide)
     results = (*outputs, *(torch.as_tensor(wide[index]) for index in traits(task).written))
     return tuple(x.detach().double() if x.is_floating_point() else x for x in results)
@@ -64,11 +64,11 @@ def algebra_limits(right: Tensor) -> Tensor:
 
 
 class _LiftCasts(TorchFunctionMode):
-    """Every float tensor and dtype that reaches PyTorch becomes fp64, unless it is kept. Autocast leaves fp64 alone."""
+    """Every float tensor and dtype that reaches PyTorch becomes `dtype`, unless it is kept. Autocast leaves fp64 be."""
 
-    def __init__(self, kept: frozenset[torch.dtype]) -> None:
+    def __init__(self, kept: frozenset[torch.dtype], dtype: torch.dtype) -> None:
         super().__init__()
-        self._kept = kept
+        self._kept, self._dtype = kept, dtype
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.view:  # its dtype argument reinterprets bits, and is no cast
@@ -78,7 +78,7 @@ class _LiftCasts(TorchFunctionMode):
         if kwargs.get("label_smoothing", 0) < 0:  # PyTorch documents this range, and checks only its other end
             raise ValueError("label_smoothing must be between 0 and 1")
         if func in _NARROWING and _NARROWING[func] not in self._kept:
-            func = Tensor.double
+            func = Tensor.double if self._dtype == torch.float64 else Tensor.float
         if func in _RMS_NORMS and kwargs.get("eps", args[3] if len(args) > 3 else None) is None:
             # The default is the epsilon of the dtype that PyTorch computes in, which is fp32 for all of ours.
             args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
@@ -86,20 +86,20 @@ class _LiftCasts(TorchFunctionMode):
 
     def _wide(self, value: Any) -> Any:
         if isinstance(value, torch.dtype) and value.is_floating_point and value not in self._kept:
-            return torch.float64
+            return self._dtype
         if isinstance(value, Tensor) and value.is_floating_point() and value.dtype not in self._kept:
-            return value.double()
+            return value.to(self._dtype)
         return value
 
 
 @contextmanager
-def _lifted(task: Task) -> Iterator[None]:
+def _lifted(task: Task, wide: torch.dtype) -> Iterator[None]:
     default, seen = torch.get_default_dtype(), traits(task)
     # `torch.finfo(x.dtype).eps` is a constant of the algebra, and must not follow x to fp64.
-    unlifted = finfo_of(lambda place, dtype: seen.finfos.get(place, task.dtype) if dtype == torch.float64 else dtype)
+    unlifted = finfo_of(lambda place, dtype: seen.finfos.get(place, task.dtype) if dtype == wide else dtype)
     try:
-        with unlifted, _LiftCasts(seen.kept):
-            torch.set_default_dtype(torch.float64)
+        with unlifted, _LiftCasts(seen.kept, wide):
+            torch.set_default_dtype(wide)
             yield
     finally:
         torch.set_default_dtype(default)

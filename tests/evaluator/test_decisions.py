@@ -8,10 +8,11 @@ import torch
 
 from coda_agent.evaluator.cases import Case
 from coda_agent.evaluator.checks import Rejected, check_kernels, check_ties, results_of
+from coda_agent.evaluator.judge import Judge
 from coda_agent.evaluator.suite import Suite
 from coda_agent.primitives import parse, verify
-from coda_agent.tasks import meta_arguments
-from tests.evaluator.examples import program, task
+from coda_agent.tasks import meta_arguments, parse_task
+from tests.evaluator.examples import outcome, program, task
 
 LABELS = {"labels": '{type: "int64[M]", values: {below: N}}'}
 MANY = {"M": 1500, "N": 96, "K": 16}
@@ -152,3 +153,32 @@ def test_kernels_must_take_the_first_of_exact_ties():
     check_ties(Kernels(probe, choice.source()), probe)
     with pytest.raises(Rejected, match="ties"):
         check_ties(Kernels(probe, choice.source(), edit=lambda i: [i.where(i == 0, i + 5)]), probe)
+
+
+LAST = "acc + 1e-9 * column_index()"
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("argmax", ["2 * acc"], [LAST, "-acc", "acc * (1 + 0.001 * column_index())"]),
+        ("argmax of a softmax", [], []),
+        ("top 4", [], ["abs(acc)"]),
+        ("a router", [], ["1.02 * acc"]),
+        ("a gathered value", [], [LAST]),
+        ("an accuracy", [], ["-acc"]),
+    ],
+)
+def test_a_program_must_order_the_values_that_the_reference_does(name, right, wrong):
+    for z in ["acc", *right]:
+        assert outcome(suite(name), CHOICES[name].source(z)).failure is None
+    for z in wrong:
+        failure = outcome(suite(name), CHOICES[name].source(z)).failure
+        assert failure.kind == "algebra" and "Of equal values" in failure.message, z
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["argmax", "a router", "a gathered value", "a one-hot, and its counts"])
+def test_near_ties_are_accepted_at_a_timed_shape(name):
+    text = suite(name).task.text.replace("128, N: 128, K: 128", "16384, N: 512, K: 512")
+    assert Judge(parse_task(text, name)).submit(CHOICES[name].source("cast(acc, bf16)")).failure is None

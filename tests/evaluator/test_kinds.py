@@ -61,11 +61,13 @@ HUGE = {
     ),
     "a softmax of a row that is all masked": Pair(
         "-z.float().masked_fill(mask, -1e9).log_softmax(1).amax(1)",
-        "x = where(tile(mask), -1e9, acc)\ntotal = row_logsumexp(x)\ntop = row_max(x)",
-        ["x = where(tile(mask), -inf, acc)\ntotal = row_logsumexp(x)\ntop = row_max(x)"],
+        "y = log(row_sumexp(where(tile(mask), -1e9, acc)))",
+        [
+            "y = log(row_sumexp(where(tile(mask), -inf, acc)))",
+            "x = where(tile(mask), -1e9, acc)\ny = row_logsumexp(x) - row_max(x)",
+        ],
         "masks that are all True",
         MASK,
-        returns="total - top",
     ),
     "a mask of inf, and a clamp": Pair(
         "z.clamp(max=20).masked_fill(mask, math.inf)",
