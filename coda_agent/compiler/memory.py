@@ -14,6 +14,7 @@ from coda_agent.primitives.strides import Digit, Digits, locate
 TMA_ALIGNMENT = 16
 LINE_BYTES = 128
 NARROWEST_BOX_BYTES = 32  # the narrowest swizzle
+WARP_ROWS = 8  # that one load of a warp covers, in an accumulator's layout
 MAX_SIZE = 2**31 - 2**12  # indices are int32, and a last tile overhangs
 
 
@@ -42,9 +43,14 @@ class Strided:
 
     @property
     def alike_rows(self) -> int:
-        """The length of a matrix's runs of adjacent rows that are one row in memory."""
-        size, stride = self.digits_of(0)[-1]
-        return 1 if stride else size
+        """The length of a matrix's runs of adjacent rows that are one row in memory. If all are, 2^31."""
+        *others, (size, stride) = self.digits_of(0)
+        return 1 if stride else size if others else 2**31
+
+    @property
+    def reads_like_a_vector(self) -> bool:
+        """Whether the rows that a warp loads together are mostly one row in memory."""
+        return self.alike_rows >= WARP_ROWS
 
     def transposed(self) -> "Strided":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))

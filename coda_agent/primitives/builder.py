@@ -17,6 +17,7 @@ from coda_agent.primitives.sizes import formula_of
 from coda_agent.primitives.values import Derived, Misuse, Products, describe, formula, unquantized
 
 MAX_BRANCHES = 1000
+MOST_VIEWS_REDONE, MOST_NODES_REDONE = 3, 12
 
 Type = Scalar | Vector | Tile
 
@@ -112,7 +113,36 @@ class Builder:
         if math.prod(view.shape) != 1:
             hint = "Say how it lines up with the tile: `tile(...)`, `per_row(...)` or `per_column(...)`."
             raise Misuse(f"{{it}} is {describe(value)}, not a value on chip", hint, value)
-        return self.node(ir.LOAD, (), self.tile_type(node.kind, False, None), view.then("reshape", (1, 1)))
+
+        def one(view: View) -> Node:
+            type = self.tile_type(ir.kind_of(view.dtype), False, None)
+            return self.node(ir.LOAD, (), type, view.then("reshape", (1, 1)))
+
+        return self.load(value, one)
+
+    def load(self, value: Any, load_view: Callable[[View], Node]) -> Node:
+        """A tensor, on chip. Plain arithmetic on tensors is redone there, which saves the launch to compute it."""
+
+        def through(view: View, steps: Sequence[Any], depth: int) -> Node:
+            for step, arguments in steps:
+                view = view.then(step, *arguments)
+            if not (root := view.buffer.computed) or not self._can_redo(root, depth):
+                return load_view(view)
+            return self.rebuild(root, lambda leaf: through(leaf.attribute, view.steps, depth + 1))
+
+        return through(self.finished(value), (), int(isinstance(value, View)))
+
+    def _can_redo(self, root: Node, depth: int) -> bool:
+        """Whether it is elementwise, on tensors that still hold what they did. Behind views, only a little is."""
+
+        def unchanged(read: Node) -> bool:
+            assert isinstance(read.type, Vector)
+            since = self.blocks[read.type.after + 1 : -1]
+            return not any(store.target.buffer is read.attribute.buffer for block in since for store in block.stores)
+
+        nodes = [node for node in ir.walk([root]) if isinstance(node.type, Vector)]
+        little = not depth or (depth <= MOST_VIEWS_REDONE and len(nodes) <= MOST_NODES_REDONE)
+        return bool(nodes) and little and all(n.op.elementwise or (n.op is ir.READ and unchanged(n)) for n in nodes)
 
     def own_statistic(self, root: Node) -> Node | None:
         """On chip, a vector that is arithmetic on the open block's own row statistics. None for any other value."""

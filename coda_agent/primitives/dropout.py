@@ -17,7 +17,6 @@ from coda_agent.errors import GuardError, InputError
 from coda_agent.primitives import maps
 from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.ir import Guard, Node, Op, Scalar, Shape, Vector
-from coda_agent.primitives.loads import one_element
 from coda_agent.primitives.registry import primitive
 from coda_agent.primitives.values import Misuse, describe, number_of
 
@@ -39,7 +38,7 @@ def _mix(left: Tensor, right: Tensor) -> Tensor:
 
 def kept(index: Tensor, p: float, seed: Tensor) -> Tensor:
     """Whether the elements at these flat indices are kept."""
-    seed = seed.reshape(()).long()
+    seed = seed.long()
     lower, upper = seed & _WORD, (seed >> 32) & _WORD
     offset = _mix(lower ^ HIGH_STEP, upper)
     key = _mix(offset ^ upper, lower)
@@ -56,7 +55,9 @@ def _mask(seed: Tensor, p: Any, shape: Shape) -> Tensor:
 def _dropped(x: Tensor, p: float, seed: Tensor) -> Tensor:
     if not 0 <= (p := float(p)) <= 1:
         raise InputError(f"{_RANGE}, not {p}")
-    return torch.where(_mask(seed.to(x.device), p, x.shape), x * (1 / (1 - p) if p < 1 else 0.0), 0.0).contiguous()
+    return torch.where(
+        _mask(seed.to(x.device).reshape(()), p, x.shape), x * (1 / (1 - p) if p < 1 else 0.0), 0.0
+    ).contiguous()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -108,9 +109,14 @@ def _dropout(build: Builder, x: Any, p: Any, seed: Any) -> Node:
     if given.kind != "int" or not isinstance(given.type, Scalar | Vector) or math.prod(given.shape) != 1:
         hint = "Pass the seed's tensor itself."
         raise Misuse(f"a seed is one integer, but {{it}} is {describe(seed)}", hint, seed)
-    x = build.whole_tile(x, "dropout")
-    shape = (build.block("dropout").rows, x.width)
-    mask = build.node(KEPT, (one_element(build, seed), rate), build.tile_type("bool", True, x.width), shape)
+    if isinstance(type := build.operand(x).type, Vector):
+        key = build.align([x, build.memory(seed).then("reshape", ()) if given.shape else seed])[1]
+        after = key.type.after if isinstance(key.type, Vector) else -1
+        mask = build.node(KEPT, (key, rate), Vector("bool", type.shape, after), type.shape)
+    else:
+        x = build.whole_tile(x, "dropout")
+        shape = (build.block("dropout").rows, x.width)
+        mask = build.node(KEPT, (build.on_chip(seed), rate), build.tile_type("bool", True, x.width), shape)
     scale = maps.divide(build, 1.0, maps.subtract(build, 1.0, p))  # infinite only where nothing is kept
     return maps.where(build, mask, maps.multiply(build, x, scale), 0.0)
 

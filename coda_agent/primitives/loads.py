@@ -13,8 +13,6 @@ from coda_agent.primitives.registry import primitive
 from coda_agent.primitives.sizes import formula_of
 from coda_agent.primitives.values import Misuse, describe, whole_number
 
-MOST_VIEWS_REDONE, MOST_NODES_REDONE = 3, 12
-
 
 def _squeezed(shape: ir.Shape) -> ir.Shape:
     return tuple(size for size in shape if size != 1)
@@ -35,45 +33,12 @@ def by_rows(view: View, block: Block, columns: int) -> View | None:
 
 
 def _load(build: Builder, value: Any, name: str, load_view: Callable[[View, Block], Node]) -> Node:
-    """Load a tensor. Plain arithmetic on tensors in memory is redone on chip, which saves the launch to compute it."""
-    block = build.block(name)
-
-    def load(view: View, depth: int) -> Node:
-        root = view.buffer.computed
-        if not root or not _can_redo(build, root, depth):
-            return load_view(view, block)
-        return build.rebuild(root, lambda leaf: load(_through(leaf.attribute, view), depth + 1))
-
-    node = build.operand(value)
-    return node if isinstance(node.type, Scalar) else load(build.finished(value), int(isinstance(value, View)))
-
-
-def _through(view: View, other: View) -> View:
-    """The view, after the steps of another whose buffer has its shape."""
-    for step, arguments in other.steps:
-        view = view.then(step, *arguments)
-    return view
-
-
-def _can_redo(build: Builder, root: Node, depth: int) -> bool:
-    """Whether it is elementwise, on tensors that still hold what they did. Behind views, only a little is redone."""
-
-    def unchanged(read: Node) -> bool:
-        assert isinstance(read.type, Vector)
-        since = build.blocks[read.type.after + 1 : -1]
-        return not any(store.target.buffer is read.attribute.buffer for block in since for store in block.stores)
-
-    nodes = [node for node in ir.walk([root]) if isinstance(node.type, Vector)]
-    little = not depth or (depth <= MOST_VIEWS_REDONE and len(nodes) <= MOST_NODES_REDONE)
-    return bool(nodes) and little and all(n.op.elementwise or (n.op is ir.READ and unchanged(n)) for n in nodes)
+    block, node = build.block(name), build.operand(value)
+    return node if isinstance(node.type, Scalar) else build.load(value, lambda view: load_view(view, block))
 
 
 def _node(build: Builder, view: View, by_row: bool, width: int | None, repeats: bool = False, *row: Node) -> Node:
     return build.node(ir.LOAD, row, build.tile_type(ir.kind_of(view.dtype), by_row, width, repeats), view)
-
-
-def one_element(build: Builder, x: Any) -> Node:
-    return _load(build, x, "dropout", lambda view, _: _node(build, view.then("reshape", (1, 1)), False, None))
 
 
 @primitive("tiles")

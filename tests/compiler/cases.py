@@ -220,6 +220,27 @@ CASES = {
     "dropout": stored(
         "dropout(acc, p, seed) + dropout(1.0, 0.25, seed + 1)", inputs="p: 0.3; seed: int64[] below 2**62"
     ),
+    "dropout_of_a_vector": epilogue(
+        "y, total = store(acc * per_row(dropout(r, 0.5, seed))), row_sum(acc)",
+        "return y, dropout(total, 0.25, seed + 1), dropout(r, 0.5, 3)",
+        inputs="r: fp32[M]; seed: int64[1] below 2**62",
+    ),
+    **{
+        f"a_vector_for_each_sequence_of_{name}": Case(
+            f"a: half[3, {length}, K]; w: half[N, K]; g: half[3, 2 * N]; s: fp32[3, 1]; t: half[{length}, N]",
+            """
+            n, length = w.shape[0], a.shape[1]
+            with gemm(a, w.T) as acc:
+                y = store(acc * tile((1 + g)[:, None, :n]) * per_row(s) + tile(t) + per_group(g[:, None, :1]))
+                even, _ = pairs(acc)
+                z = store(even * tile(g[:, None, n : n + n // 2]) + table(g[:, : n // 2], row_index() // length))
+            return y, z
+            """,
+            multiple=16,
+        )
+        for name, length in (("any_length", "M // 3"), ("whole_tiles", "128 * (M // 384 + 1)"))
+    },
+    "a_computed_operand": Case(AW, "with gemm(1 + a, w.T) as acc:\n    y = store(acc)\nreturn y"),
     "dropout_of_narrower_values": stored(
         "dropout(pairs(acc)[1], 0.5, seed)",
         "dropout(halves(acc, 16)[0], 0.5, 7)",
@@ -399,6 +420,14 @@ WEIGHT_CASES = {
             out = store(acc + tile(x)), row_logsumexp(acc), column_sum(acc)
         return out
         """,
+    ),
+    "quantized_with_broadcasts_and_dropout": Case(
+        "a: half[3, 64 * (M // 192 + 1), K]; w: half[N, K] as int8; g: half[3, N]; seed: int64[] below 2**62",
+        "with gemm(a, w.T) as acc:\n    y = store(dropout(acc, 0.25, seed) * tile(g[:, None]))\nreturn y",
+    ),
+    "experts_with_broadcasts_and_dropout": Case(
+        f"a: half[M // 2, K]; w: half[5, K, N]; x: half[M // 2, N]; seed: int64[] below 2**62; {ROUTING}",
+        "with gemm(a, w, experts=ids) as acc:\n    y = store(dropout(acc, 0.25, seed) * tile(x[:, None]))\nreturn y",
     ),
     "quantized_slices": Case(
         "a: half[M, K]; w: half[3, 2 * N + 3, K] as int4/64",

@@ -12,6 +12,7 @@ from coda_agent.compiler.memory import Memory, Strided
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain.emitted import Emitted
 from coda_agent.primitives import ir
+from coda_agent.primitives.dropout import KEPT
 from coda_agent.primitives.ir import Buffer, Node, Reduction, Vector, View
 from coda_agent.primitives.lanes import ceil_div, padded
 
@@ -24,6 +25,7 @@ FEW_PARTS = 32
 FEW_WORDS = 4  # of one partial; larger ones are loaded fewer at a time, to fit in registers
 SECTOR = 8  # partials in the 32 bytes that L2 serves at once
 PROGRAMS = 128  # about one for each multiprocessor
+LONG = 2**18  # plain arithmetic on so many entries gives each thread several, and still fills the GPU
 
 
 def value_of(job: Job) -> Node:
@@ -93,6 +95,8 @@ def _related(jobs: Sequence[Job], memory: Memory) -> list[list[Job]]:
 
 def _lanes(length: int, parts: int) -> int:
     """The results of one program. Few results with many parts each are spread thin, so that no program takes long."""
+    if not parts and length >= LONG:
+        return LONG // PROGRAMS
     if parts <= FEW_PARTS:
         return 128
     return min(max(padded(length) // PROGRAMS, SECTOR), 32, ceil_div(padded(length), SECTOR))
@@ -129,6 +133,9 @@ class _Section:
                 if (tensor := memory.partials[node.attribute]) not in folded:
                     folded[tensor] = self.fold(code, tensor, fetched[tensor])
                 expression = step(node.attribute.statistic, "result", folded[tensor])
+            elif node.op is KEPT:
+                keys = f"arithmetic.dropout_keys({', '.join(names[operand] for operand in node.operands)})"
+                expression = f"arithmetic.kept({keys}, {self.index})"
             else:
                 expression = maps.expression(node, [names[operand] for operand in node.operands], parameters)
             names[node] = parameters.fresh("v")

@@ -36,14 +36,16 @@ class Addressing:
     itemsize: int
     axis: int | None  # along which its elements are adjacent
     vector: int  # the most elements in one access
+    broadcast: bool = False  # adjacent rows are mostly one row in memory
 
     @staticmethod
     def of(tensor: Strided) -> "Addressing":
         itemsize, (row_stride, column_stride) = tensor.dtype.itemsize, tensor.strides
         if column_stride != 1:
-            return Addressing(itemsize, ROW if row_stride == 1 else None, 1)
+            return Addressing(itemsize, ROW if row_stride == 1 else None, 1, tensor.reads_like_a_vector)
         aligned = tensor.aligned and row_stride % ALIGNED == tensor.shape[1] % ALIGNED == 0
-        return Addressing(itemsize, COLUMN, min(ALIGNED, VECTOR_BYTES // itemsize) if aligned else 1)
+        vector = min(ALIGNED, VECTOR_BYTES // itemsize) if aligned else 1
+        return Addressing(itemsize, COLUMN, vector, tensor.reads_like_a_vector)
 
 
 def through_shared(
@@ -67,7 +69,7 @@ def through_shared(
 
 @cache
 def through_pointers(layout: Layout, tensor: Addressing, storing: bool) -> Copy:
-    routes = list(_lengthened(layout, tensor.vector, tensor.itemsize))
+    routes = list(_lengthened(layout, 1 if tensor.broadcast else tensor.vector, tensor.itemsize))
     # L1 already merges a load's narrow accesses, and a pass through shared memory measured no faster.
     if storing and tensor.axis is not None:
         routes.append(cheapest_route(layout, _coalesced(layout, tensor.axis, tensor.vector), tensor.itemsize))
@@ -101,6 +103,7 @@ def _pointer_cycles(layout: Layout, tensor: Addressing, storing: bool) -> int:
     vector = min(tensor.vector, layout.run(COLUMN))
     unit = (SECTOR_BYTES if storing else LINE_BYTES) // tensor.itemsize
     within = [] if tensor.axis is None else bits_of(tensor.axis, unit)
+    within += bits_of(ROW, layout.rows) if tensor.broadcast else []
     touched = 1 << len({*layout.lanes} - {*within, SAME})
     accesses = layout.elements // vector
     return accesses + wavefronts(layout, accesses * touched)

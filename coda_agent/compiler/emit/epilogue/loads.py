@@ -1,6 +1,8 @@
 """The addresses and masks of an epilogue's loads."""
 
 from coda_agent.compiler.emit.epilogue.writer import Epilogue, Frame
+from coda_agent.compiler.emit.source import Index
+from coda_agent.compiler.memory import Strided
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Node, Tile
 from coda_agent.primitives.lanes import MAX_SPAN
@@ -11,9 +13,18 @@ def through_pointers(epilogue: Epilogue, node: Node, frame: Frame, strip: str) -
     looked_up = [epilogue.within(operand, frame) for operand in node.operands]
     tensor, parameters = epilogue.memory.find(node.attribute), epilogue.parameters
     first, lanes, inside = (None, None, None) if node.width is None else _source_columns(epilogue, node, frame, strip)
-    if not node.type.by_row:
+
+    def address(row: str | None, columns: Index) -> str:
+        pointer = parameters.pointer("in", tensor)
+        offsets = [*parameters.offsets(pointer, tensor, 0, row)]
+        if tensor.digits and offsets:  # their divisions are made once, and not for each chunk
+            offsets = [epilogue.name(epilogue.before, "start", " + ".join(offsets), node.line)]
+        return " + ".join([pointer, *offsets, *parameters.offsets(pointer, tensor, 1, columns)])
+
+    if not node.type.by_row or (node.width and not looked_up and _one_row_serves(epilogue, tensor)):
         # As a matrix of one row, a thread would load each entry again for every row that it holds.
-        loaded = f"tl.load({parameters.address('in', tensor, None, (first, lanes))}, {inside})"
+        shared = "tl.minimum(first_row, row_end - 1)" if node.type.by_row and tensor.strides[0] else None
+        loaded = f"tl.load({address(shared, (first, lanes))}, {inside})"
         return f"{loaded}[None, :]" if lanes else loaded
     row, other = f"{epilogue.rows(frame)}[:, None]", ""
     masks = [epilogue.mask(frame, True, False), *([f"({inside})[None, :]"] if inside else [])]
@@ -21,8 +32,14 @@ def through_pointers(epilogue: Epilogue, node: Node, frame: Frame, strip: str) -
         row, height = looked_up[0], parameters.add((node, "height"), "height", "i64", tensor.shape[0])
         masks.append(f"({row} >= 0) & ({row} < {height})")
         other = ', float("nan")' if node.kind == "float" else ", 0"
-    address = parameters.address("in", tensor, row, (first, lanes and f"{lanes}[None, :]"))
-    return f"tl.load({address}, {' & '.join(masks)}{other})"
+    return f"tl.load({address(row, (first, lanes and f'{lanes}[None, :]'))}, {' & '.join(masks)}{other})"
+
+
+def _one_row_serves(epilogue: Epilogue, tensor: Strided) -> bool:
+    """Whether all the rows of any one run of the epilogue are one row in memory, as within a long sequence."""
+    block, rows = epilogue.block, epilogue.plan.rows
+    in_step = not epilogue.route and (block.batch == 1 or block.height % rows == 0) and tensor.alike_rows % rows == 0
+    return tensor.reads_like_a_vector and (in_step or not tensor.strides[0])
 
 
 def _source_columns(epilogue: Epilogue, node: Node, frame: Frame, strip: str) -> tuple[str | None, ...]:

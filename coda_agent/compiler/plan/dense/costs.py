@@ -61,6 +61,7 @@ def tile_costs(work: Workload, plan: Plan) -> TileCosts:
     def elements(node: Node) -> float:
         """How many of a value a tile makes. A thread holds two of an MMA's 64 rows, so a vector has 32 copies."""
         by_row = isinstance(node.type, Tile) and node.type.by_row
+        by_row &= not (node.view and not node.operands and work.memory.find(node.view).alike_rows % plan.rows == 0)
         return (plan.tile_m if by_row else 32 * plan.sharers) * plan.tile_n * shares[node]
 
     def size(node: Node) -> float:
