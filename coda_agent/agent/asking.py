@@ -3,9 +3,10 @@
 import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from multiprocessing.pool import ThreadPool
+from queue import Empty, SimpleQueue
+from threading import Thread
 
 from coda_agent.agent.author import Author, Progress, Request, terms_of
 from coda_agent.agent.budget import DEFAULT_REPLY_TOKENS, SHORTEST_USEFUL_REPLY, Purse, priced, reply_limit
@@ -18,6 +19,7 @@ from coda_agent.runs import Run
 from coda_agent.runs.record import Record, Reply, Usage
 
 _ROOM_FOR_A_REPLY = 1 << 18
+_LONGEST_WAIT = 0.1
 
 
 def ask(run: Run, author: Author, clock: Clock, purse: Purse | None, progress: Progress) -> None:
@@ -68,16 +70,33 @@ def _replies(author: Author, requests: list[Request]) -> Iterator[Reply]:
     if len(requests) == 1:
         yield _timed_reply(author, requests[0])
         return
+    arrivals: SimpleQueue[Reply | BaseException] = SimpleQueue()
+
+    def deliver(request: Request) -> None:
+        try:
+            arrivals.put(_timed_reply(author, request))
+        except BaseException as error:
+            arrivals.put(error)
+
+    for request in requests:
+        Thread(target=deliver, args=(request,), daemon=True).start()  # unlike an executor's, it holds up no exit
     failures = []
-    with ThreadPool(len(requests)) as pool:  # unlike an executor, it does not hold up Ctrl-C
-        arrivals = pool.imap_unordered(partial(_timed_reply, author), requests)
-        for _ in requests:
-            try:
-                yield next(arrivals)
-            except Stop as stop:
-                failures.append(stop)
+    for _ in requests:
+        if isinstance(arrival := _next(arrivals), Stop):
+            failures.append(arrival)
+        elif isinstance(arrival, BaseException):
+            raise arrival
+        else:
+            yield arrival
     if len(failures) == len(requests):
         raise failures[0]
+
+
+def _next(arrivals: SimpleQueue[Reply | BaseException]) -> Reply | BaseException:
+    """In short waits. Any thread may catch Ctrl-C or the alarm, but only the main one acts on it, once it wakes."""
+    while True:
+        with suppress(Empty):
+            return arrivals.get(timeout=_LONGEST_WAIT)
 
 
 def _timed_reply(author: Author, request: Request) -> Reply:
