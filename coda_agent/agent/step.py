@@ -9,7 +9,7 @@ from coda_agent.agent.prompt import fenced, prompt_for
 from coda_agent.agent.redact import redact, redact_setting
 from coda_agent.errors import InputError
 from coda_agent.evaluator import Verdict, feedback
-from coda_agent.evaluator.verdict import Stage
+from coda_agent.evaluator.verdict import CHECKER_VERSION, Stage
 from coda_agent.runs import Journal, Record, Settings, Turn
 from coda_agent.runs.record import AuthorKind, Credit, Reply, TaskText, Usage, digest, installed_versions
 
@@ -103,11 +103,12 @@ def settle(run: Journal, evaluator: Judge) -> list[Turn]:
         if turn.program is not None and turn.verdict is None:
             _evaluate(record, turn, turn.program, evaluator)
             run.save()
-        if turn.program is not None and turn.repeats is None and _beats(turn, record.best):
+        rival = _comparable(record.best, evaluator) if turn.correct else record.best
+        if turn.program is not None and turn.repeats is None and _beats(turn, rival):
             turn.confirmation = turn.confirmation or evaluator.confirm(turn.program)
             if turn.confirmation.correct:
                 record.winner = index
-        turn.feedback = _feedback(record, turn)
+        turn.feedback = _feedback(record, turn, rival)
         run.save()
     return [record.turns[index] for index in pending]
 
@@ -120,6 +121,13 @@ def merit(turn: Turn) -> tuple[int, float, int]:
     if verdict.speedup is not None:
         return 2, verdict.speedup, 0
     return 1, -(verdict.time_us or 0.0), -(verdict.passes or 0)
+
+
+def _comparable(best: Turn | None, evaluator: Judge) -> Turn | None:
+    """An earlier version of the checker estimated in another way, so its winner is estimated again."""
+    if not (best and best.program and best.verdict) or best.verdict.measured or best.verdict.checker == CHECKER_VERSION:
+        return best
+    return best.model_copy(update={"verdict": evaluator.submit(best.program), "confirmation": None})
 
 
 def _beats(turn: Turn, best: Turn | None) -> bool:
@@ -145,15 +153,17 @@ def _evaluate(record: Record, turn: Turn, program: str, evaluator: Judge) -> Non
 
 
 def _still_holds(verdict: Verdict) -> bool:
-    """Not if the machine was at fault, nor if it is an estimate and the run has moved to where it can be timed."""
+    """Not if the checks have changed, or the machine was at fault, or an estimate can now give way to a time."""
     import torch
 
+    if verdict.checker != CHECKER_VERSION:
+        return False
     if verdict.failure:
         return not verdict.cut_short
     return verdict.measured or not torch.cuda.is_available()
 
 
-def _feedback(record: Record, turn: Turn) -> str:
+def _feedback(record: Record, turn: Turn, rival: Turn | None) -> str:
     best = record.best
     if best is None or best.program is None:
         return _about(turn)
@@ -162,9 +172,25 @@ def _feedback(record: Record, turn: Turn) -> str:
         return f"{_about(turn)}\n\nThis is the best program so far. Send a faster one, {or_stop} if you see none."
     if turn.program is None and says_done(turn.reply.text):
         return "Done."
-    why = ", since a gain of under 1% is within the noise" if merit(turn) > merit(best) else ""
+    why = f": {_why_not(record, turn, rival)}" if turn.correct and rival else ""
     standing = f"An earlier program, shown below, is still the best{why}. Improve on it, {or_stop}."
     return f"{_about(turn)}\n\n{standing}\n{fenced(best.program)}"
+
+
+def _why_not(record: Record, turn: Turn, best: Turn) -> str:
+    """Why a correct program does not unseat the best."""
+    (level, speed, _), (best_level, best_speed, _) = merit(turn), merit(best)
+    if turn.repeats == record.winner:
+        return "you have sent that very program again"
+    if level < best_level:
+        return "it was timed on a GPU, and an estimate does not outrank a time"
+    if speed > 0:
+        figures = f"it ran at {best_speed:.3f}x the baseline timed beside it, and yours at {speed:.3f}x"
+    else:
+        figures = f"its estimate is {-best_speed:,.1f} us, and yours is {-speed:,.1f} us"
+    if speed > best_speed:
+        return f"{figures}. A gain of under 1% is within the noise"
+    return figures + ". Between equal ones, the earlier stays" * (speed == best_speed)
 
 
 def _about(turn: Turn) -> str:

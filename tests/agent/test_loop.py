@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import pytest
@@ -34,7 +35,38 @@ def test_a_program_that_fails_its_confirmation_is_not_the_winner(tmp_path):
 def test_only_a_gain_of_one_percent_unseats_the_best(tmp_path, time_us, winner):
     author = Scripted(reply("takes(1000)"), reply(f"takes({time_us})"))
     record = finished_run(tmp_path, author, turns=2)
-    assert (record.winner, "a gain of under 1%" in record.turns[1].feedback) == (winner, winner == 0)
+    assert (record.winner, "A gain of under 1%" in record.turns[1].feedback) == (winner, winner == 0)
+
+
+@pytest.mark.parametrize(
+    ("measured", "later", "reason"),
+    [
+        (True, "takes(80)", "it ran at 2.000x the baseline timed beside it, and yours at 1.250x. Improve"),
+        (False, "takes(80)", "its estimate is 50.0 us, and yours is 80.0 us. Improve"),
+        (False, "takes(49.9)", "its estimate is 50.0 us, and yours is 49.9 us. A gain of under 1%"),
+        (False, "+takes(50)", "its estimate is 50.0 us, and yours is 50.0 us. Between equal ones, the earlier stays"),
+        (False, "takes(50)", "you have sent that very program again"),
+    ],
+)
+def test_a_correct_program_is_told_why_it_is_not_the_best(tmp_path, measured, later, reason):
+    record = finished_run(tmp_path, Scripted(reply("takes(50)"), reply(later)), FakeJudge(measured))
+    assert f"is still the best: {reason}" in record.turns[1].feedback
+
+
+def test_a_lower_estimate_is_told_that_the_best_was_timed(tmp_path):
+    finished_run(tmp_path, Scripted(reply("takes(50)")))
+    record = resumed_run(tmp_path, Scripted(None, reply("takes(20)")), FakeJudge(measured=False))
+    assert record.winner == 0 and "an estimate does not outrank a time" in record.turns[1].feedback
+
+
+def test_an_older_checkers_estimate_is_made_again_before_it_is_compared(tmp_path):
+    class Older(FakeJudge):
+        def submit(self, source):
+            return super().submit(program("takes(10)")).model_copy(update={"checker": 3})
+
+    finished_run(tmp_path, Scripted(reply("takes(50)")), Older(measured=False))
+    record = resumed_run(tmp_path, Scripted(None, reply("takes(60)"), reply("takes(40)")), FakeJudge(measured=False))
+    assert record.winner == 2 and "its estimate is 50.0 us" in record.turns[1].feedback
 
 
 def test_a_run_with_no_confirmed_program_has_no_best_file(tmp_path):
@@ -156,6 +188,22 @@ def test_samples_are_asked_at_once_and_the_next_round_follows_the_best(tmp_path)
     assert [turn.round for turn in record.turns] == [1, 1, 1, 2, 2, 2]
     assert [message.text for message in author.requests[-1].messages[1::2]] == [reply("takes(40)")]
     assert record.best.program == program("takes(40)")
+
+
+def test_ctrl_c_ends_the_wait_for_samples_even_if_another_thread_catches_it(tmp_path):
+    asked, over, gave_up = threading.Barrier(2), threading.Event(), []
+
+    def stall(request):
+        if asked.wait() == 0:
+            over.wait(0.2)  # until the main thread is asleep
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        gave_up.append(not over.wait(30))
+        return reply("takes(50)")
+
+    with pytest.raises(KeyboardInterrupt):
+        finished_run(tmp_path, Scripted(stall, stall), samples=2)
+    over.set()
+    assert not any(gave_up)
 
 
 def test_one_failed_sample_does_not_lose_the_others(tmp_path):
