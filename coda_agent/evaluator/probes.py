@@ -25,6 +25,7 @@ from coda_agent.tasks.shapes import accepts
 from coda_agent.tasks.sizes import SizeError
 
 _SCALES = (-30, -20, 10, 16)  # powers of two
+_FP16_SCALES = ((7, 0), (13, 0), (14, 0), (12, 4), (8, 8))  # of the activations, and of gains and biases
 _FURTHER_SCALES = (0, 7, -12, 26, -45, 44, -62, 62, -100, 100)
 _SPECIAL_SCALARS = (0.0, 1.0, -1.0, 2.0, 0.5)
 _SCALAR_GROUPS = 3
@@ -137,6 +138,7 @@ class Probes:
         """Those that every program meets."""
         scaled = [self._scaled(self._activations, power) for power in _SCALES]
         scaled += [self._scaled([name], _SCALES[0]) for name in self._others if name not in self._weights][:3]
+        scaled += [self._near_overflow(*powers) for powers in _FP16_SCALES if self._task.dtype == torch.float16]
         return [*self._zeros(), *scaled, *self._flags(), *self._special_scalars(), *self._alike(), *self.tied()]
 
     def unread(self, operands: set[str]) -> Iterator[Probe]:
@@ -246,6 +248,13 @@ class Probes:
 
         what = "activations" if names is self._activations else f"`{names[0]}`"
         return self._probe(f"{what} times {2 * sign}^{power}", edit, power=power)
+
+    def _near_overflow(self, power: int, of_gains: int) -> Probe:
+        """Inputs that fp16 holds, as it does what PyTorch makes of them. A product that is stored unscaled may not."""
+        powers = {name: of_gains for name in self._others if name not in self._weights}
+        powers |= dict.fromkeys(self._activations, power)
+        about = f"activations times 2^{power}" + f", and gains and biases times 2^{of_gains}" * bool(of_gains)
+        return self._probe(about, lambda values: {x: (values[x] * 2.0**n).nan_to_num_() for x, n in powers.items()})
 
     def _zeros(self) -> Iterator[Probe]:
         yield self._probe("zeros in every third row of the activations and in row 1 of the weights", self._zero_rows)

@@ -103,9 +103,12 @@ def _check_range(program: Program, probe: Probe) -> None:
             copied = (size > 64 * max(ORDINARY, probe.watched.largest_product)) & (error < size / 64)
             counted = want.isfinite() & ~copied
             error, size = error.where(counted, 0), size.where(counted, 0)
-            if rms(error) > rms(size) / 2 + _FP32_NOISE * max(1.0, probe.watched.largest_product):
-                own = (deviation(probe.plain[index], want), probe.spread[index])
-                if rms(error) > 8 * max(rms(errors.where(counted, 0)) for errors in own):
+            if rms(error) > (limit := rms(size) / 2 + _FP32_NOISE * max(1.0, probe.watched.largest_product)):
+                own = deviation(probe.plain[index], want).maximum(probe.spread[index]).where(counted, 0)
+                if own.isinf().any():  # PyTorch's overflow excuses only the elements that it spoils
+                    error, own = (x.where(own <= size / 4, 0) for x in (error, own))
+                    error.masked_fill_(size > 0.99 * torch.finfo(probe.plain[index].dtype).max, 0)
+                if rms(error) > max(limit, 8 * rms(own)):
                     found[index] = Reading(math.inf, describe(got.double(), want, error > size / 2))
         return found
 

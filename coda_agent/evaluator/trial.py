@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from coda_agent.compiler import Executable, Plan, Target, lower
@@ -18,6 +18,7 @@ from coda_agent.evaluator.checks import (
     check_ties,
     largest_tensor,
 )
+from coda_agent.evaluator.dtypes import right_dtypes
 from coda_agent.evaluator.feedback import describe_sizes
 from coda_agent.evaluator.forms import Forms
 from coda_agent.evaluator.machine import Machine
@@ -50,6 +51,7 @@ class Trial:
         self._profiles: list[Profile] = []
         self._notes: list[str] = []
         self._unpinned: tuple[str, ...] | None = None
+        self._dtypes: dict[str, tuple[str, ...]] | None = None
 
     def run(self) -> None:
         self.check()
@@ -86,6 +88,7 @@ class Trial:
             notes=tuple(dict.fromkeys(self._notes)),
             confirmed=self._suite.thorough and failure is None,
             unpinned=None if failure else self._unpinned,
+            dtypes=None if failure else self._dtypes,
             closest={check: float(f"{share:.3g}") for check, share in self._closest.items()},
         )
 
@@ -116,6 +119,9 @@ class Trial:
 
         with self._machine.lock.shared() if self._suite.probes.large else nullcontext():
             self._notes += check_probes(self._suite.probes, program_at, self._machine.device)
+            if self._suite.thorough:
+                report = partial(self._step, "algebra")
+                self._dtypes = right_dtypes(self._syntax, self._task, self._suite.seed, self._machine.device, report)
 
     def _check_forms(self) -> None:
         checked = [case.sizes for case in (*self._suite.small, *self._suite.ragged)]

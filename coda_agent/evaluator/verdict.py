@@ -79,7 +79,8 @@ class Verdict(_Value):
     """`stage` is the one that failed, or the last. `cases` counts the inputs on which the kernels passed.
 
     `closest` has, for each check, the largest error that passed, as a share of its limit. `unpinned` lists the
-    task's fixed sizes and integer arguments at whose other values a winner was found right too.
+    task's fixed sizes and integer arguments at whose other values a winner was found right too, and `dtypes` has, for
+    each float input, the dtypes in which it was.
     """
 
     correct: bool
@@ -90,6 +91,7 @@ class Verdict(_Value):
     notes: tuple[str, ...] = ()
     confirmed: bool = False
     unpinned: tuple[str, ...] | None = None
+    dtypes: dict[str, tuple[str, ...]] | None = None
     cases: int = 0
     closest: dict[str, float] = {}
     seeds: tuple[int, ...] = ()

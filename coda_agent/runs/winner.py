@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+import torch
+
 from coda_agent.compiler import Kernel
 from coda_agent.errors import InputError
 from coda_agent.primitives import parse
@@ -31,8 +33,10 @@ def load_winner(folder: Path, backend: str | None, check_indices: bool) -> Kerne
 def winner_guards(record: Record, task: Task, derived: Mapping[str, Sequence[Size]] = {}) -> str:
     if not (record.best and record.best.confirmation and record.best.program):
         return guards(task, (), derived)
-    unpinned = record.best.confirmation.unpinned
-    return guards(task, _plainly_unpinned(record.best.program, task) if unpinned is None else unpinned, derived)
+    verdict, program = record.best.confirmation, record.best.program
+    unpinned = _plainly_unpinned(program, task) if verdict.unpinned is None else verdict.unpinned
+    dtypes = _unless_it_defers_a_scale(program, verdict.passes, task) if verdict.dtypes is None else verdict.dtypes
+    return guards(task, unpinned, derived, dtypes)
 
 
 def _derived_shapes(record: Record, task: Task) -> dict[str, list[Size]]:
@@ -56,3 +60,11 @@ def _plainly_unpinned(program: str, task: Task) -> Collection[str]:
     if task.gradients:  # it may read an integer off its upstream gradient's shape
         ignored.clear()
     return [name for name, values in task.pinned.items() if numbers <= {0, 1, 2} - values and name not in ignored]
+
+
+def _unless_it_defers_a_scale(program: str, blocks: int | None, task: Task) -> dict[str, tuple[str, ...]]:
+    """For a verdict that does not say. What one block stores for another to scale may be beyond fp16's range."""
+    names = {node.id for node in ast.walk(parse(program).tree) if isinstance(node, ast.Name)}
+    if blocks == 1 or not names >= {"store", "per_row"}:
+        return {}
+    return {x.name: ("bf16", "fp32") for x in task.tensors if x.dtype in (torch.bfloat16, torch.float32)}

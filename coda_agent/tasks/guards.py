@@ -1,28 +1,42 @@
-"""What a task declares of its inputs' sizes, as `assert` lines in the kernel language. None of its code runs.
+"""What a task declares of its inputs' sizes and dtypes, as `assert` lines. None of its code runs.
 
 A winner was checked only on inputs of the declared types. On others it may give a wrong number rather than an error:
-`per_column` repeats a bias that is too short, and a literal stands in for a fixed size.
+`per_column` repeats a bias that is too short, a literal stands in for a fixed size, and a stored value overflows fp16.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import sympy
 
+from coda_agent.primitives.ir import DTYPES
 from coda_agent.primitives.sizes import spell, symbol
 from coda_agent.tasks.inputs import ScalarInput
 from coda_agent.tasks.model import Task
 from coda_agent.tasks.sizes import Size
 
 
-def guards(task: Task, unpinned: Collection[str] = (), derived: Mapping[str, Sequence[Size]] = {}) -> str:
-    """A `kernel` that only asserts. `unpinned` names may have any value, even if fixed.
+def guards(
+    task: Task,
+    unpinned: Collection[str] = (),
+    derived: Mapping[str, Sequence[Size]] = {},
+    dtypes: Mapping[str, Sequence[str]] = {},
+) -> str:
+    """A `kernel` that only asserts. `unpinned` names may have any value. `dtypes` has each input's choices.
 
     It takes the declared inputs, and then those whose shapes are `derived`: a backward task's further ones.
     """
     shapes = {entry.name: None if isinstance(entry, ScalarInput) else entry.shape for entry in task.declared}
     inputs = {**shapes, **derived}
-    lines = [f"    assert {condition}, {reason!a}\n" for condition, reason in _conditions(task, inputs, unpinned)]
-    return f"def kernel({', '.join(inputs)}):\n{''.join(lines) or '    pass'}"
+    conditions, spelt = list(_conditions(task, inputs, unpinned)), {name: name for name in DTYPES}
+    for hidden in DTYPES.keys() & inputs.keys():  # by an input of that name
+        spelt[hidden] = "_" * max(map(len, inputs)) + hidden
+    for name in (name for name in inputs if name in dtypes):
+        condition = " | ".join(f"({name}.dtype == {spelt[dtype]})" for dtype in dtypes[name])
+        reason = f"the program is known to be right only where `{name}` is {' or '.join(dtypes[name])}"
+        conditions.append((condition, f"{reason}; for another dtype, declare it in the task and solve that"))
+    aliases = "".join(f"{alias} = {name}\n" for name, alias in spelt.items() if alias != name)
+    lines = [f"    assert {condition}, {reason!a}\n" for condition, reason in conditions]
+    return f"{aliases}def kernel({', '.join(inputs)}):\n{''.join(lines) or '    pass'}"
 
 
 def _conditions(

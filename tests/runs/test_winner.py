@@ -6,9 +6,10 @@ import torch
 
 import coda_agent
 from coda_agent.errors import GuardError, InputError
+from coda_agent.evaluator.dtypes import right_dtypes
 from coda_agent.primitives import parse
 from coda_agent.primitives.verifier import check_assertions
-from coda_agent.tasks import builtin_names, load_task, meta_arguments
+from coda_agent.tasks import builtin_names, builtin_solution, load_task, meta_arguments
 from coda_agent.tasks.guards import guards
 from coda_agent.tasks.shapes import small_shape
 from tests.evaluator.examples import program, task
@@ -34,10 +35,10 @@ def ones(a=(3, 64), w=(8, 64), bias=(8,)):
 
 @pytest.fixture(params=["load", "best.py", "export"])
 def winner(request, tmp_path, monkeypatch):
-    def build(source, unpinned):
-        verdict = Approving().submit(source).model_copy(update={"unpinned": unpinned})
+    def build(source, unpinned, task=SCALED, **more):
+        verdict = Approving().submit(source).model_copy(update={"unpinned": unpinned, **more})
         monkeypatch.setattr(Approving, "confirm", lambda self, source: verdict)
-        run = solved_run(tmp_path / "run", SCALED, source)
+        run = solved_run(tmp_path / "run", task, source)
         if request.param == "export":
             return exported(tmp_path, run)
         return copy.deepcopy(coda_agent.load(run if request.param == "load" else run / "best.py"))
@@ -64,6 +65,32 @@ def test_a_winner_refuses_inputs_that_its_task_does_not_declare(winner, unpinned
 def test_a_winner_that_follows_a_fixed_size_takes_other_values_of_it(winner, unpinned):
     kernel = winner(scaled("rsqrt(a.shape[1])"), unpinned)
     assert kernel(*ones(a=(3, 256), w=(8, 256))).unique().tolist() == [17]
+
+
+@pytest.fixture(scope="module")
+def deferred_norm():
+    norm, source = load_task("residual_norm_swiglu"), builtin_solution("residual_norm_swiglu")
+    return norm, source, right_dtypes(parse(source), norm, 0, torch.device("cpu"), lambda: None)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["as confirmed", "by an older checker"])
+def test_a_winner_that_defers_a_norm_refuses_fp16_and_takes_fp32(winner, deferred_norm, recorded):
+    norm, source, dtypes = deferred_norm
+    kernel = winner(source, (), norm, passes=2, dtypes=dtypes if recorded else None)
+    shapes = [(2, 8), (8, 8), (2, 8), (8,), (8, 8), (8, 8)]
+    arguments = [torch.full(shape, value) for shape, value in zip(shapes, (0, 0, 300, 300, 1e-3, 1e-3), strict=True)]
+    torch.testing.assert_close(
+        kernel(*(x.float() for x in arguments), 1e-6), norm.reference(*(x.float() for x in arguments), 1e-6)
+    )
+    with pytest.raises(GuardError, match="only where `attended` is bf16 or fp32"):
+        kernel(*(x.half() for x in arguments), 1e-6)
+
+
+def test_an_input_may_have_the_name_of_a_dtype():
+    text = guards(make_task({"bf16": "bf16[M]"}, "return 2 * bf16", {"M": 8}), dtypes={"bf16": ["bf16"]})
+    check_assertions(parse(text), [torch.empty(8, dtype=torch.bfloat16)])
+    with pytest.raises(GuardError, match="only where `bf16` is bf16"):
+        check_assertions(parse(text), [torch.empty(8)])
 
 
 def test_a_backward_winner_refuses_a_saved_output_or_an_upstream_gradient_of_another_shape(tmp_path):
