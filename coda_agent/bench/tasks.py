@@ -33,7 +33,8 @@ from coda_agent.tasks.shapes import tokens_of, with_tokens
 from coda_agent.tasks.sizes import format_sizes
 from coda_agent.tasks.traits import traits
 
-BURST, ROUNDS, LAUNCH_BURST = 0.02, 7, 0.002
+# Seconds of a burst. From LONG_FLOPS on a GPU reaches its power limit, and gets bursts as long as the evaluator's.
+SHORT_BURST, LONG_BURST, LAUNCH_BURST, LONG_FLOPS = 0.01, 0.05, 0.002, 2**36
 REWRITER, COMPILE, PRODUCTS = "rewriter", "torch.compile", "cuBLAS products"
 
 
@@ -145,7 +146,8 @@ def race_case(job: Job[Case], blame: Blame, machine: Machine) -> dict[str, Resul
         runs |= {name: [partial(ours.run, each, check=False) for each in sets] for name, ours in executables.items()}
         if operands := list(_operands(next(iter(programs.values())), plain, machine.device)):
             runs[PRODUCTS] = [partial(_multiply, each) for each in cold_sets(operands)]
-        timings = race(runs, clock, BURST, ROUNDS, ungraphed=ungraphed)
+        flops = max(sum(launch.flops for launch in each.launches) for each in executables.values())
+        timings = race(runs, clock, LONG_BURST if flops >= LONG_FLOPS else SHORT_BURST, ungraphed=ungraphed)
         timings = steadied(timings) if len(timings) > 2 else timings
         timings[COMPILE] = min((timings.pop(name) for name in rivals), key=lambda timing: timing.us)
         for name, timing in timings.items():

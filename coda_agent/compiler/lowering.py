@@ -13,6 +13,7 @@ from coda_agent.compiler.emit.hopper.dense.emitter import DENSE
 from coda_agent.compiler.emit.hopper.swapped.emitter import SWAPPED
 from coda_agent.compiler.emit.kernels import KernelKind
 from coda_agent.compiler.emit.portable.emitter import PORTABLE
+from coda_agent.compiler.emit.portable.finishing import finished_by
 from coda_agent.compiler.memory import Copy, Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.stages import split
@@ -167,6 +168,8 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
     """Write the kernels for these plans. Nothing is compiled yet."""
     memory, launches = Memory(arguments), []
     done: set[vectors.Job] = set()
+    results = [*program.outputs, *(check.indices for check in program.checks)]
+    wanted = [*(view for block in program.blocks for view in block.reads), *results]
 
     def add(launch: Launch) -> None:
         for copy in memory.copies:
@@ -201,6 +204,8 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
     def launch(index: int, block: Block, plan: Plan) -> None:
         compute(block.reads)
         work = Workload(block, memory, target)
+        work.vectors = finished_by(work, plan, wanted)
+        done.update(work.vectors)
         kernel: Emitted | cublas.Gemm
         if plan == cublas.PLAN:
             kernel, reason = cublas.emit(work), ""
@@ -216,7 +221,6 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
 
     for index, block in enumerate(program.blocks):
         run(index, block, plans[index])
-    results = [*program.outputs, *(check.indices for check in program.checks)]
     compute(results)
     slots = {view.buffer: memory.slot(view.buffer) for view in results}
     return Lowered(program, target, tuple(launches), tuple(memory.allocations), slots)

@@ -40,7 +40,9 @@ def portable_plans(work: Workload) -> list[Plan]:
     block = work.block
     if work.target.interpreted:
         return [_fitted(work, (128, 128 * _count(block), BLOCK * bool(block.terms), 1, 4))]
-    plans = list(dict.fromkeys(_products(work) if block.terms else _whole_rows(work) or _passes(work)))
+    plans = list(
+        dict.fromkeys(_products(work) if block.terms else _whole_rows(work) if work.whole_rows else _passes(work))
+    )
     plans = list(filter(work.holds_rows, plans))
     return work.with_hinted_tile(plans) or plans[:SHORTLIST]
 
@@ -68,7 +70,7 @@ def _products(work: Workload) -> list[Plan]:
 def _passes(work: Workload) -> list[Plan]:
     """A block with no product wants long rows, unless its partials are of columns, and 16 bytes a thread or more."""
     if work.reduces_columns:
-        shapes = [(64, 128, 8), (32, 128, 4), (16, 64, 4)]
+        shapes = [(64, 128, 8), (32, 512, 2), (16, 512, 2), (32, 128, 4), (16, 64, 4)]  # two warps share no column
     elif isinstance(work.block.mainloop, Combine):
         shapes = [(1, 1024, 4), (2, 1024, 4), (1, 256, 1)]
     else:
@@ -77,14 +79,17 @@ def _passes(work: Workload) -> list[Plan]:
     # A narrow matrix gives the columns that it lacks to rows.
     tilings = [(rows * max(columns // width, 1), min(columns, width), 0, 1, warps) for rows, columns, warps in shapes]
     plans = [replace(_fitted(work, tiling), group=1) for tiling in tilings]
-    return _busy_first(work, plans, work.target.multiprocessors)
+    plans = _busy_first(work, plans, work.target.multiprocessors)
+    # A tile of whole rows can finish their statistics.
+    by_rows = {reduction.axis for reduction in work.block.reductions} == {"row"}
+    return [*_whole_rows(work)[:2], *plans] if by_rows and plans[0].tile_n < width <= WIDEST_ROW // 2 else plans
 
 
 def _whole_rows(work: Workload) -> list[Plan]:
-    """A block with no product that uses its own row statistics holds each row in registers, where they suffice."""
+    """The plans of a block with no product that hold each row in registers, where those suffice."""
     lanes, width = work.placement.accumulator, max(work.block.width, 1)
     tile_n = max(padded(ceil_div(width, lanes.period)) * padded(lanes.period), work.placement.least_chunk)
-    if not work.whole_rows or tile_n > WIDEST_ROW:
+    if tile_n > WIDEST_ROW:
         return []
     # Each tile writes a partial for every column of a column's reduction, so such tiles are tall.
     sizes = (WIDEST_ROW, WIDEST_ROW // 2) if work.reduces_columns else (2048, 4096)

@@ -9,7 +9,7 @@ from coda_agent.compiler.memory import Memory, Packed, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.stages import Stage, stages_of
 from coda_agent.compiler.target import Target
-from coda_agent.primitives.ir import Block
+from coda_agent.primitives.ir import Block, Buffer
 from coda_agent.primitives.lanes import ceil_div, padded, place
 from coda_agent.primitives.mainloops import Product, RoutedProduct
 from coda_agent.primitives.rows import statistics_in
@@ -43,6 +43,7 @@ class Workload:
         self.size_class = padded(max(block.height, 1))
         self.fewest_rows = self.size_class // 2 + 1  # of that class
         self.experts = expert_count(block)
+        self.vectors: list[Buffer] = []  # those that its own kernel is to finish
         self.reduces_columns = any(reduction.axis == "column" for reduction in block.reductions)
         self.whole_rows = bool(statistics_in(block.results))  # it uses its own row statistics
 

@@ -52,3 +52,22 @@ def test_more_parts_than_a_tile_holds_are_merged_in_a_loop(monkeypatch):
     monkeypatch.setattr(vectors, "TILE", 256)
     executable = assert_matches_meaning(BOTH_AXES.source, BOTH_AXES.arguments({"M": 37, "N": 75, "K": 1}), plans=NARROW)
     assert executable.launches[-1].source.count("for first") == 2  # the logsumexp's serves the maximum
+
+
+PASS = """
+def kernel(x, y, eps):
+    with tiles(x) as t:
+        total, spread, lse = row_sum(t), row_var(t), row_logsumexp(t)
+        top, place = row_max(t), row_argmax(t)
+    return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("returned", "launches"),
+    [("cast(total, bf16), rsqrt(spread + eps) * top, lse, place, top > 2", 1), ("total + y, lse", 2), ("sum(top)", 3)],
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_pass_over_whole_rows_finishes_what_needs_only_their_statistics(device, returned, launches):
+    arguments = [torch.randn(3, 7, 100, device=device), torch.randn(3, 7, device=device), 0.5]
+    assert len(assert_matches_meaning(PASS.format(returned), arguments).launches) == launches

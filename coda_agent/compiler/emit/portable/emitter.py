@@ -3,6 +3,7 @@
 from coda_agent.compiler.emit.epilogue import write_epilogue
 from coda_agent.compiler.emit.kernels import KernelKind
 from coda_agent.compiler.emit.portable.epilogue import DescriptorEpilogue, PointerEpilogue
+from coda_agent.compiler.emit.portable.finishing import finish_rows
 from coda_agent.compiler.emit.portable.mainloops import Products, combine
 from coda_agent.compiler.emit.source import Code, triton_kernel
 from coda_agent.compiler.plan import Plan
@@ -23,6 +24,7 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     if isinstance(block.mainloop, Combine):
         combine(block.mainloop, epilogue)
     stages = write_epilogue(epilogue)
+    finish_rows(epilogue)
 
     counts = ", ".join(parameters.size(name, getattr(epilogue, name)) for name in ("row_tiles", "column_tiles"))
     grid = block.batch * epilogue.row_tiles * epilogue.column_tiles
