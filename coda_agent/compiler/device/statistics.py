@@ -225,22 +225,19 @@ def least(x):
 
 
 @triton.jit
-def ranked(x, positions, mask):
-    positions = tl.broadcast(positions.to(tl.int32), x)[0]
-    return masked(x, mask, least(x)), masked(positions, mask, NOWHERE)
-
-
-@triton.jit
 def claim(fields, best):
     """The position of each element that is the best. Where there is a NaN, `best` is one too."""
     return tl.where((fields[0] == best) | ~(fields[0] == fields[0]), fields[1], NOWHERE)
 
 
-@Traits(identity=(-math.inf, NOWHERE.value), alu=6, positions=True, serves=("max",))
+@Traits(identity=(-math.inf, NOWHERE.value), alu=8, positions=True, serves=("max",))
 @triton.jit
 def argmax_fields(x, positions, mask):
     """The largest element, and the first position that has it."""
-    return ranked(x if x.dtype.is_floating() else x.to(tl.int64), positions, mask)
+    if not x.dtype.is_floating():
+        x = x.to(tl.int64)
+    # A masked element keeps its position. It ties only where all are the least, and then position 0 wins.
+    return masked(x, mask, least(x)), tl.broadcast(positions.to(tl.int32), x)[0]
 
 
 @triton.jit
@@ -279,7 +276,8 @@ def topk_fields(x, positions, mask, K: tl.constexpr, LARGEST: tl.constexpr):
         key = tl.where(x == x, tl.where(bits < 0, LEAST_INT32 - bits, bits), 0x7FFFFFFF)
     else:
         key = x.to(tl.int64)
-    fields = ranked(key if LARGEST else ~key, positions, mask)
+    positions = tl.broadcast(positions.to(tl.int32), x)[0]
+    fields = masked(key if LARGEST else ~key, mask, least(key)), masked(positions, mask, NOWHERE)
     for _ in tl.static_range(K - 1):
         fields += (least(key), tl.cast(NOWHERE, tl.int32))
     return fields

@@ -65,8 +65,10 @@ def _along_rows(epilogue: Epilogue, reductions: Sequence[Reduction]) -> list[Val
     masked = [_fold_chunk(epilogue, reduction, True) for reduction in reductions]
     in_chunks = epilogue.plan.chunk < epilogue.plan.tile_n
     # A branch makes every value wait in fp32, which spills where much else goes on.
-    dominant = any(traits_of(reduction.statistic).sfu for reduction in reductions) or not epilogue.block.stores
-    if dominant and epilogue.ragged and frame.lanes.period == 1 and in_chunks:
+    traits = [traits_of(reduction.statistic) for reduction in reductions]
+    dominant = any(each.sfu for each in traits) or not epilogue.block.stores
+    # LLVM would join the two sides of a search at its comparisons, of which there are more than predicate registers.
+    if dominant and not any(each.positions for each in traits) and epilogue.ragged and frame.lanes.period == 1 and in_chunks:
         # Only chunks at the edge pay for the mask, which is two instructions an element.
         names = [epilogue.parameters.fresh("fields") for _ in reductions]
         unmasked = [_fold_chunk(epilogue, reduction, False) for reduction in reductions]

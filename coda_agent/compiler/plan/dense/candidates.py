@@ -8,7 +8,13 @@ from operator import itemgetter
 
 from coda_agent.compiler.plan import Consumers, Plan
 from coda_agent.compiler.plan.dense.costs import STEPS_IN_LOCKSTEP, tile_costs
-from coda_agent.compiler.plan.dense.geometry import MAX_ACCUMULATOR_COLUMNS, STEP, Geometry, piece_width
+from coda_agent.compiler.plan.dense.geometry import (
+    MAX_ACCUMULATOR_COLUMNS,
+    STEP,
+    Geometry,
+    accumulators_in_slot,
+    piece_width,
+)
 from coda_agent.compiler.plan.dense.scheduling import BlockSchedule, schedule_of
 from coda_agent.compiler.plan.dense.tile_loop import UNROLLED_CODE_BYTES, code_bytes
 from coda_agent.compiler.plan.workload import Workload
@@ -30,6 +36,7 @@ LONELY_BYTES = 256 << 10  # of the right operands: a tile with more is slow if m
 LEAST_SPLIT_STEPS = 16  # for each share of K, or handing the sums over costs more than it saves
 # Consumers, the tile's rows, and the columns of all its accumulators together.
 ARRANGEMENTS: list[tuple[Consumers, int, int]] = [
+    ("cooperative", 128, 384),  # only for products that take turns
     ("cooperative", 128, 256),
     ("pingpong", 128, 192),
     ("pingpong", 128, 160),
@@ -78,7 +85,7 @@ def _drifts(work: Workload, plan: Plan) -> bool:
     """Over a long K such a plan ties in the tuner's short bursts, and then loses 10 to 20% under sustained load."""
     steps = sum(ceil_div(loop.depth, STEP) for loop in work.loops)
     long = steps > STEPS_IN_LOCKSTEP and tiles_each(work, plan) > LONG_RUN
-    roomy = plan.tile_n * work.block.accumulator_count >= 192 and plan.tile_m == 128 and plan.stages > LEAST_STAGES
+    roomy = plan.tile_n * accumulators_in_slot(work) >= 192 and plan.tile_m == 128 and plan.stages > LEAST_STAGES
     return long and plan.consumers == "pingpong" and not roomy
 
 
@@ -153,7 +160,8 @@ def _tilings(work: Workload) -> Iterator[Plan]:
             continue
         plan = plan if work.whole_rows else _shared_loads(work, plan)
         accumulator_registers = tile_m // plan.team * tile_n * count // 128
-        if tile_n * count > MAX_ACCUMULATOR_COLUMNS or accumulator_registers > most_registers or tile_n % chunk:
+        too_wide = tile_n * accumulators_in_slot(work) > MAX_ACCUMULATOR_COLUMNS
+        if too_wide or accumulator_registers > most_registers or tile_n % chunk:
             continue
         if tile_n > piece_width(plan) < NARROWEST_PIECE:
             continue
@@ -179,8 +187,8 @@ def _shared_loads(work: Workload, plan: Plan) -> Plan:
     if tiles_each(work, plan, work.fewest_rows) < LONG_RUN or work.size_class < plan.group * plan.tile_m:
         return plan
     # A group's left operands should stay in the cache while its columns go by.
-    depth = sum(loop.depth for loop in work.loops if 0 in loop.rights)
+    depth = sum(loop.depth for loop in work.loops)
     group = 2 * plan.group if 2 * plan.group * plan.tile_m * depth * 2 <= CACHED_OPERAND_BYTES else plan.group
     # Ping-pong tiles of 192 columns measure no faster with multicast, which ties two thread blocks' pace together.
-    widest = plan.consumers == "pingpong" and plan.tile_n * work.block.accumulator_count >= 192
+    widest = plan.consumers == "pingpong" and plan.tile_n * accumulators_in_slot(work) >= 192
     return replace(plan, group=group, multicast=not widest)

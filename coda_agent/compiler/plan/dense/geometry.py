@@ -18,7 +18,7 @@ SWIZZLE_BYTES = 128
 SCRATCH_BYTES = 2048
 STAGING_BUFFERS = 2  # of each consumer, for its TMA stores
 MAX_INPUT_BYTES = 32 * 1024  # of one chunk
-MAX_ACCUMULATOR_COLUMNS = 256  # of 64 rows: 128 registers for each thread
+MAX_ACCUMULATOR_COLUMNS = 256  # that one step of K multiplies, which is also the widest wgmma
 
 
 def dense_obstacle(work: Workload) -> str:
@@ -41,6 +41,11 @@ def runs_of(loops: Sequence[Loop], count: int) -> list[tuple[int, ...]]:
     alike = all(len(major) == 1 for major in majors)
     fused = alike and all(len(loop.rights) == count for loop in loops)
     return [tuple(range(count))] if fused else [(index,) for index in range(count)]
+
+
+def accumulators_in_slot(work: Workload) -> int:
+    """How many right operands a slot of the ring has room for. Products that take turns, as KL's two do, share it."""
+    return 1 if all(len(loop.rights) == 1 for loop in work.loops) else work.block.accumulator_count
 
 
 def column_shares(block: Block) -> dict[Node, float]:
@@ -87,9 +92,13 @@ class Geometry:
         row_bytes = [box * store.target.dtype.itemsize for store, box in self.store_boxes.items()]
         self.staging_row_bytes = max(row_bytes, default=0)
 
+    def rights_of(self, run: int) -> str:
+        """The name of the memory that holds a run's right operands."""
+        return f"rights{run if accumulators_in_slot(self.work) > 1 else 0}"
+
     @property
     def stage_bytes(self) -> int:
-        return (self.plan.tile_m + self.plan.tile_n * self.block.accumulator_count) * STEP * 2
+        return (self.plan.tile_m + self.plan.tile_n * accumulators_in_slot(self.work)) * STEP * 2
 
     @property
     def epilogue_bytes(self) -> int:

@@ -74,7 +74,7 @@ class Consumer(Role):
             slots = [f"slot * {plan.sharers} + FIRST_SHARE + {share}" for share in range(geometry.passes)]
             lefts = "".join(f"hopper.left_operand(lefts, {slot}, {loop.left.suits_tma}), " for slot in slots)
             for at, run in runs:
-                right = f"rights{at}, slot, {len(run) * geometry.pieces}, {loop.rights[run[0]].suits_tma}"
+                right = f"{geometry.rights_of(at)}, slot, {len(run) * geometry.pieces}, {loop.rights[run[0]].suits_tma}"
                 sums = f"product{at}" if f"product{at}" in started else None
                 code.add(f"product{at} = hopper.multiply(({lefts}), {right}, {sums})", self.block.line)
                 started.add(f"product{at}")

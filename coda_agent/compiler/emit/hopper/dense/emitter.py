@@ -55,7 +55,7 @@ def _allocations(role: Role) -> tuple[dict[str, str], dict[str, str]]:
     shared = {"lefts": f"hopper.allocate({dtype}, {plan.stages * plan.sharers}, {plan.rows})"}
     for at, run in enumerate(geometry.runs):
         pieces = plan.stages * len(run) * geometry.pieces
-        shared[f"rights{at}"] = f"hopper.allocate({dtype}, {pieces}, {geometry.piece_width})"
+        shared[geometry.rights_of(at)] = f"hopper.allocate({dtype}, {pieces}, {geometry.piece_width})"
     releases = plan.team * (2 if plan.multicast else 1)
     shared["ring"] = f"hopper.barriers({plan.stages}, 1), hopper.barriers({plan.stages}, {releases})"
     if role.pingpong:

@@ -39,7 +39,7 @@ class Producer(Role):
             for index in range(0, len(run) * each, 2 if halved else 1):
                 mine = f"({index % each} + rank)" if halved else index % each
                 source = self.operand("b", rights[index // each], f"column + {mine} * {width}", width)
-                box = f"landed, rights{at}, slot * {len(run) * each} + {index - index % each} + {mine}"
+                box = f"landed, {geometry.rights_of(at)}, slot * {len(run) * each} + {index - index % each} + {mine}"
                 with code.under(f"if (turn + {index}) % 2 == rank", when=paired and not halved):
                     code.add(f"{'cluster.fetch_for_pair' if paired else 'hopper.fetch'}({source}, {box})")
 
