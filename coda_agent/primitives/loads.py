@@ -143,6 +143,14 @@ def _positions(build: Builder, positions: Any, bound: int) -> Node:
     return checked_indices(build, node.view, bound, None) if node.view and not node.operands else node
 
 
+def _found_below(indices: View, bound: int) -> bool:
+    """Whether they are positions that a reduction found among no more than so many elements."""
+    node = indices.buffer.computed
+    if not node or node.op is not ir.REDUCED:
+        return False
+    return node.attribute.statistic.name in ("argmax", "argmin", "argtopk") and node.attribute.span <= bound
+
+
 def checked_indices(build: Builder, indices: Any, bound: int, ignore: int | None) -> Node:
     node = build.operand(indices)
     if not isinstance(node.type, Vector) or node.kind != "int":
@@ -153,7 +161,8 @@ def checked_indices(build: Builder, indices: Any, bound: int, ignore: int | None
             f"indices are an integer for each row, in memory, but {{it}} is {describe(indices)}", hint, indices
         )
     view = build.finished(indices)
-    if not any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks):
+    checked = any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks)
+    if not checked and not _found_below(view, bound):
         build.checks.append(IndexCheck(view, bound, ignore, build.line))
     return per_row(build, indices)
 

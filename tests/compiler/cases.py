@@ -370,6 +370,11 @@ CASES = {
         "return experts, exp(values - total[:, None]), values / row_sum(values)[:, None]",
         inputs="z: half[M, N]",
     ),
+    "gathered": epilogue(
+        f"scores, (_, chosen) = store(acc, dtype=fp32), row_topk({EXACT}, 3)",
+        "return gather(scores, chosen), gather(b, chosen)",
+        inputs="z: half[M, N]; b: half[N]",
+    ),
     "statistics_that_share": epilogue(
         "x = where(column_index() // 64 % 3 == row_index() % 3, -inf, acc)",
         "out = row_max(x), row_expectation(x, x), row_sumexp(x), row_expectation(x, per_column(b)), row_logsumexp(x)",
