@@ -238,8 +238,8 @@ def check_sums(executable: Executable, case: Case) -> None:
 
 def check_ties(executable: Executable, case: Case) -> None:
     """The indices alone, on inputs that make exact ties which no rounding can part."""
-    results = unflipped(run_guarded(executable, case), case, ties_are_firm=True)
     indices = [(at, expected) for at, expected in enumerate(case.expected) if expected.indices]
+    results = unflipped(run_guarded(executable, case), case, ties_are_firm=True) if indices else ()
     if reports := _reports({at: check_rounding(results[at], expected) for at, expected in indices}):
         reject("lowering", case, reports, _backends(executable))
 

@@ -324,7 +324,8 @@ class _Leaning(_Deciding):
         self.used_chance = True
         if self._upwards is None:
             return torch.zeros_like(x, dtype=torch.int8)
+        chance: dict[str, Any] = {"generator": self._generator, "device": self._generator.device}
         if equal_ones_alike:  # the top bit of a random multiple of the value's bits
-            odd = 2 * torch.randint(-(2**62), 2**62, (), generator=self._generator, device=x.device) + 1
+            odd = 2 * int(torch.randint(-(2**62), 2**62, (), **chance)) + 1
             return ((x.double() + 0.0).view(torch.int64) * odd).sign_().to(torch.int8)
-        return (torch.rand(x.shape, generator=self._generator, device=x.device) < self._upwards).to(torch.int8) * 2 - 1
+        return (torch.rand(x.shape, **chance) < self._upwards).to(x.device, torch.int8) * 2 - 1

@@ -1,4 +1,4 @@
-"""Mistakes that need a task of their own, because no built-in one has a mask, a cast to fp8 or a write."""
+"""Mistakes that need a task of their own, because no built-in one has a mask, a cast to fp8, a write or the like."""
 
 from collections.abc import Iterator
 
@@ -48,6 +48,32 @@ _KINDS = {
         ["store(gelu(y), into=c)", "unused = y", "store(gelu_tanh(y), into=c)"],
     ),
     "like values rounded unevenly": ("return x - y", "store({})", ["x - y", "cast(x, bf16) - y", "x - cast(y, bf16)"]),
+    "a wrong index": (
+        "return (x + y).argmax(1)",
+        "{}",
+        [
+            "row_argmax(x + y)",
+            "row_argmax(x + y) + 1",
+            "row_argmin(x + y)",
+            "row_argmax(x + 1.02 * y)",
+            "row_argmax(where(x + y == row_max(x + y), column_index(), -1))",
+        ],
+    ),
+    "top-k indices that repeat or are out of order": (
+        "return x.topk(4).indices",
+        "row_topk(x, 4)[1]{}",
+        ["", "[:, :1].expand(-1, 4)", ".reshape(-1, 2, 2).mT.reshape(-1, 4)"],
+    ),
+    "a softmax that fails on a row that is all masked": (
+        "return x.float().masked_fill(c <= 0, -1e9).softmax(1).amax(1)",
+        "where(tile(c) <= 0, -1e9, x); out = {}",
+        ["1 / row_sumexp(out)", "exp(row_max(out) - row_logsumexp(out))"],
+    ),
+    "digits lost to cancellation": (
+        "return torch.log1p((x.float().softmax(1) * torch.expm1(1e-5 * y.float())).sum(1))",
+        "{}",
+        ["log1p(row_expectation(x, expm1(1e-5 * y)))", "row_logsumexp(x + 1e-5 * y) - row_logsumexp(x)"],
+    ),
 }
 
 

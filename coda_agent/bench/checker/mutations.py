@@ -22,6 +22,9 @@ _CONFUSED = {
     "row_mean": ("row_sum", "row_max"),
     "row_var": ("row_mean",),
     "row_logsumexp": ("row_max",),
+    "row_sumexp": ("row_logsumexp",),
+    "row_argmax": ("row_argmin",),
+    "row_argmin": ("row_argmax",),
     "column_sum": ("column_mean",),
     "group_mean": ("group_sum",),
     "sum": ("mean",),
@@ -130,5 +133,21 @@ def _call_mistakes(node: ast.Call, name: str, argument: ast.expr) -> Iterator[tu
     if name == "store":
         capped = ast.Call(ast.Name("minimum"), [argument, ast.Constant(30000)], [])
         yield "a clamp far beyond the usual values", call(name, [capped, *node.args[1:]])
+    if name in ("row_argmax", "row_argmin"):
+        yield "a wrong index", f"{call()} + 1"
+    if name == "row_topk" and len(node.args) == 2 and not node.keywords:
+        yield "a wrong index", call(name, [*node.args, ast.Constant(False)])
+    if name == "row_expectation":
+        yield "swapped operands", call(name, node.args[::-1])
+        yield "a wrong function", call("row_mean", node.args[1:])
+    if name == "dropout" and len(node.args) == 3:
+        x, p, seed = map(ast.unparse, node.args)
+        wrong = (
+            x,
+            f"dropout({x}, {p}, ({seed}) + 1)",
+            f"dropout({x}, 0.98 * ({p}), {seed})",
+            f"(1 - ({p})) * {call()}",
+        )
+        yield from (("a dropout with a wrong seed, rate or scale, or none", text) for text in wrong)
     if name == "row_var":
         yield "a wrong constant", f"row_var({ast.unparse(argument)}, correction=1)"
