@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from uuid import uuid4
 
 from coda_agent.errors import InputError
 
@@ -30,6 +31,17 @@ def write_text(path: Path, text: str, *, if_taken: str = "", parents: bool = Fal
         ) from error
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def replace_text(path: Path, text: str) -> None:
+    """The file appears whole or not at all, however many processes write it or are killed. Raises OSError."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid4().hex}.new")
+    try:
+        draft.write_bytes(text.encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def printable(text: str) -> str:

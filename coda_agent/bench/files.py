@@ -11,6 +11,7 @@ from coda_agent.bench.cases import LISTS
 from coda_agent.bench.record import Record
 from coda_agent.bench.summary import summarize
 from coda_agent.errors import InputError
+from coda_agent.text import replace_text
 
 
 def as_json(record: Record) -> dict[str, Any]:
@@ -30,13 +31,10 @@ def save(record: Record, folder: Path) -> None:
 def write(folder: Path, texts: Mapping[str, str | None]) -> None:
     """Each file appears whole, so a run may be killed at any time. One with no text is removed."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             if text is None:
                 (folder / name).unlink(missing_ok=True)
-                continue
-            draft = folder / f".{name}"
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(folder / name)
+            else:
+                replace_text(folder / name, text)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from error

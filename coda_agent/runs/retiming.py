@@ -5,13 +5,12 @@ import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
-from uuid import uuid4
 
 from pydantic import BaseModel, Field, ValidationError
 
 from coda_agent.errors import InputError, MachineError
 from coda_agent.runs.record import Judged, Record, digest
-from coda_agent.text import read_text
+from coda_agent.text import read_text, replace_text
 
 FILE_NAME = "replay-{}.json"
 
@@ -34,12 +33,11 @@ def subject_of(record: Record) -> str:
 
 def save_retiming(retiming: Retiming, folder: Path) -> Path:
     file = folder / FILE_NAME.format(re.sub(r"[^a-z0-9]+", "-", retiming.device.lower()).strip("-"))
-    draft = folder / f".{uuid4().hex}.new"
     try:
-        draft.write_text(retiming.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        return draft.replace(file)
+        replace_text(file, retiming.model_dump_json(indent=1) + "\n")
     except OSError as error:
         raise MachineError(f"cannot keep the timings in {folder}: {error.strerror}") from error
+    return file
 
 
 def read_retiming(file: Path, record: Record) -> Retiming:

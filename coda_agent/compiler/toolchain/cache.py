@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 from coda_agent.errors import MachineError
+from coda_agent.text import replace_text
 
 
 def cache_dir() -> Path:
@@ -32,11 +32,7 @@ def read(path: Path) -> bytes:
 
 def write(path: Path, text: str) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_bytes(text.encode())
-            draft.replace(path)
+        replace_text(path, text)
     except OSError as error:
         advice = "set CODA_AGENT_CACHE to a folder that you can write to"
         raise MachineError(f"cannot write to the cache at {path.parent}: {error.strerror}; {advice}") from error
