@@ -49,7 +49,7 @@ def tile(build: Builder, x: Any) -> Node:
     def load(view: View, block: Block) -> Node:
         matrix = by_rows(view, block, view.shape[-1]) if view.shape else None
         if matrix is None:
-            hint = "Vectors are loaded with `per_row` or `per_column`."
+            hint = "A vector is loaded with `per_row` or `per_column`, and one for each sequence as `tile(v[:, None])`."
             raise Misuse(f"{{it}} is {view}, but this block is {[*block.row_shape, block.width]}", hint, x)
         return _node(build, matrix, True, matrix.shape[1])
 
@@ -160,9 +160,10 @@ def checked_indices(build: Builder, indices: Any, bound: int, ignore: int | None
         raise Misuse(
             f"indices are an integer for each row, in memory, but {{it}} is {describe(indices)}", hint, indices
         )
+    if _found_below(build.memory(indices), bound):
+        return per_row(build, indices)
     view = build.finished(indices)
-    checked = any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks)
-    if not checked and not _found_below(view, bound):
+    if not any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks):
         build.checks.append(IndexCheck(view, bound, ignore, build.line))
     return per_row(build, indices)
 

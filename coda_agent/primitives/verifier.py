@@ -232,7 +232,9 @@ class _Verifier:
             case ast.Compare(ops=[op]):
                 return self.operate(node, op, [node.left, *node.comparators], scope)
             case ast.Compare():
-                raise self.syntax.error(node, "comparisons do not chain", "Write `(a < x) & (x < b)`.")
+                links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+                conditions = [self.operate(node, op, [left, right], scope) for left, op, right in links]
+                return self.apply(node, [], functools.reduce, functools.partial(maps.both, self.build), conditions)
             case ast.Call():
                 return self.call(node, scope)
         raise self.syntax.error(node, "`*` spreads a tuple only in a call or another tuple")
@@ -279,6 +281,7 @@ class _Verifier:
             bound = signature.bind(*leading, *(v for _, v in positional), **{k: v for k, (_, v) in keywords.items()})
         except TypeError as error:
             hint = "" if leading else f"Call it as `{name}({', '.join(signature.parameters)})`."
+            hint += f" Along the last dimension, it is `row_{name}(v)`." * (f"row_{name}" in PRIMITIVES)
             hint += f" Of two values, it is `{name}imum(x, y)`." * (name in ("max", "min"))
             raise self.syntax.error(node, f"`{name}`: {error}", hint) from None
         bound.apply_defaults()
@@ -316,7 +319,7 @@ def _suggestion(name: str, scope: Scope) -> str:
             "There are no libraries. Call primitives by their bare names, such as `silu(x)`; dtypes are `bf16`, `fp32`."
         )
     if name.endswith(("softmax", "norm")):
-        return "It needs a whole row. Take the statistic with a `row_` reduction, and apply it in a later block."
+        return "Write it out with `row_` reductions, as in `exp(x - row_max(x)) / row_sumexp(x)`."
     if name in ("float", "int"):
         return "Numbers convert by themselves; `inf` is a constant, and `cast(x, fp32)` changes a dtype."
     close = difflib.get_close_matches(name[:80], list(scope), n=3)

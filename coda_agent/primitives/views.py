@@ -139,7 +139,7 @@ def subscript(build: Builder, value: Any, index: Any) -> Any:
             view, at = _then(view, "slice", at, start, stop, step or 1), at + 1
             build.note(formula_of(view.shape[at - 1]))
         elif isinstance(item, View | Node):
-            hint = "Inside a block, `table(t, positions)` looks rows up, and `pick(x, labels)` columns."
+            hint = "Look up elements with `gather(t, indices)`, or rows with `table(t, positions)` inside a block."
             raise Misuse("a tensor cannot be an index", hint, item)
         else:
             view = _then(view, "select", at, whole_number(item, "an index"))

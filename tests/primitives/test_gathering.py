@@ -3,6 +3,7 @@ import torch
 
 from coda_agent.errors import ProgramError
 from coda_agent.primitives import meaning, parse, verify
+from tests.compiler.cases import assert_matches_meaning
 
 GATHER = parse("def kernel(t, indices):\n    return gather(t, indices)")
 
@@ -43,3 +44,17 @@ def test_a_gather_names_the_operand_that_does_not_fit(t, indices, cause):
 def test_indices_that_a_reduction_found_are_checked_only_against_a_shorter_vector(length, checks):
     source = "def kernel(x, v):\n    return gather(v, row_topk(x, 2)[1])"
     assert len(verify(parse(source), [torch.ones(3, 6), torch.ones(length)]).checks) == checks
+
+
+def test_a_block_can_look_up_its_own_argmax():
+    source = """
+def kernel(x, y, codes):
+    with tiles(x, y) as (s, t):
+        best = row_argmax(s)
+        return pick(t, best), store(s - table(codes, best))
+"""
+    x, y, codes = arguments = torch.randn(5, 12), torch.randn(5, 12), torch.randn(12, 12)
+    picked, left = meaning(verify(parse(source), arguments), arguments)
+    torch.testing.assert_close(picked.float(), y[torch.arange(5), x.argmax(1)])
+    torch.testing.assert_close(left.float(), x - codes[x.argmax(1)])
+    assert_matches_meaning(source, arguments)

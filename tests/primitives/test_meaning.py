@@ -28,6 +28,7 @@ def kernel(m, g, r, t, labels, positions, eps):
 @pytest.mark.parametrize(
     ("expression", "expected"),
     [
+        ("store(where(-0.5 < x <= 1, x, 0))", x.where((x > -0.5) & (x <= 1), 0)),
         ("store(x * per_row(r) + per_column(g))", x * r[:, None] + g.repeat(3)),
         ("store(per_group(g))", g.repeat_interleave(3).expand(5, 12)),
         ("store(table(t, positions))", t[POSITIONS].repeat(1, 4)),
