@@ -95,6 +95,14 @@ def apply(op: str, *operands: Operand) -> Node:
         return apply("neg", args[1])
     if op in ("mul", "div") and is_number(args[1], -1):
         return apply("neg", args[0])
+    if op == "neg" and (is_number(args[0], 1) or is_number(args[0], -1)):
+        return constant(-1 if is_number(args[0], 1) else 1, size)
+    if op == "mul" and isinstance(c := args[1], Constant) and type(c.value) in (float, Real):
+        inner, factors = opened(args[0])
+        if inner == "mul" and factors[1] is c:  # as attention's scale, of which each operand takes the root
+            return apply(
+                "mul", factors[0], Real(c.value**2, c.value.formula**2) if isinstance(c.value, Real) else c.value**2
+            )
     if op == "neg" and opened(args[0])[0] == "neg":
         return opened(args[0])[1][0]
     if op in ("add", "sub") and opened(args[1])[0] == "neg":
@@ -103,6 +111,8 @@ def apply(op: str, *operands: Operand) -> Node:
         return apply("mul", args[0], args[0]) if power == 2 else apply(_ROOTS[power], args[0])
     if op == "where" and isinstance(args[0], Constant) and not isinstance(args[0].value, Real):
         return args[1] if args[0].value else args[2]
+    if op == "where" and is_number(args[1], True) and args[1].kind == args[2].kind == torch.bool:
+        return apply("or", args[2], args[0])
     if op in ("eq", "ne") and isinstance(args[0], Iota) and isinstance(args[1], Constant) and _is_ignored(args[1]):
         return constant(op == "ne", size)  # no counter is negative
     if op in ("float", "not") and isinstance(args[0], Constant):

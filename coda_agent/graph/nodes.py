@@ -238,7 +238,7 @@ class Lookup(Node):
 class Pick(Statistic):
     """`x[row, labels[row]]`, and zero where the label is `ignore`."""
 
-    ignore: int
+    ignore: int | None
 
 
 @dataclass(frozen=True)
@@ -392,6 +392,8 @@ def rows_of(node: Node) -> int:
             return node.size // node.k if node.size // node.k % rows else rows
         case Lookup():
             return node.args[1].size
+        case Pick() if is_broadcast(node.args[0]):  # several from each row
+            return rows_of(node.args[1])
         case Concat():
             rows = rows_of(leading(node.args))
             return rows if node.outer % rows == 0 else node.outer

@@ -1,6 +1,7 @@
 """Applies the rules, keeps the combinations that give the cheapest plans, and prints those."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -35,14 +36,14 @@ class Recipe:
     siblings: bool = True  # products that have only an operand in common share a block
     groups: bool = True  # heads and groups are dealt with on chip
     rounding: bool = True  # what the reference holds in 16 bits is stored in 16 bits
+    whole_rows: bool = False  # a row's statistic is used in the block that computes it
 
     def plan(self, graph: Graph, is_narrow: Narrow) -> Plan:
         is_narrow = is_narrow if self.groups else lambda width, whole_row: width == 2
         for rule in RULES:
             graph = graph if rule in self.skipped else rule.apply(graph, is_narrow)
-        return plan(
-            graph if self.rounding else replace(rewrite(graph, _unrounded), rounded={}), is_narrow, self.siblings
-        )
+        graph = graph if self.rounding else replace(rewrite(graph, _unrounded), rounded={})
+        return plan(graph, is_narrow, self.siblings, self.whole_rows)
 
 
 def _unrounded(node: Node) -> Node | None:
@@ -101,11 +102,12 @@ def _ranked(graph: Graph, is_narrow: Narrow) -> list[Recipe]:
                 variants[skipped] = after
     costs = {}
     for skipped, variant in variants.items():
-        try:
-            costs[Recipe(skipped)] = plan(variant, is_narrow).cost
-        except CannotRewrite:
-            continue
-    return sorted(costs, key=costs.__getitem__)
+        with suppress(CannotRewrite):
+            costs[Recipe(skipped)] = cost = plan(variant, is_narrow).cost
+            # Whole rows constrain a block's tiles, so they must save a product or a block.
+            if cost[1] > 1 and (whole := plan(variant, is_narrow, whole_rows=True).cost)[:2] < cost[:2]:
+                costs[Recipe(skipped, whole_rows=True)] = whole
+    return sorted(costs, key=lambda recipe: (costs[recipe][:2], recipe.whole_rows, costs[recipe]))
 
 
 def _verified(

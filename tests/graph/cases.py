@@ -270,7 +270,7 @@ ROPE = {
 
 Z = "z = F.linear(x, w, b)\n"
 NORMS = {
-    "rms norm of a product": Case(2, "x; w; g; eps", "F.rms_norm(x @ w.T, g.shape, g, eps)"),
+    "rms norm of a product": Case(1, "x; w; g; eps", "F.rms_norm(x @ w.T, g.shape, g, eps)"),
     "rms norm spelt out between products": Case(
         2,
         "xs; w; g; down; eps",
@@ -279,16 +279,21 @@ NORMS = {
     ),
     "rms norm before a product": Case(2, "x; gk; w", "F.rms_norm(x, gk.shape, gk) @ w.T"),
     "two norms between products": Case(
-        3, "x; w; g; res; down", "h = res + F.rms_norm(x @ w.T, g.shape, g)\nreturn F.rms_norm(h, g.shape, g) @ down.T"
+        2, "x; w; g; res; down", "h = res + F.rms_norm(x @ w.T, g.shape, g)\nreturn F.rms_norm(h, g.shape, g) @ down.T"
     ),
     "head width that the task leaves out": Case(1, "x; w", "F.normalize((x @ w.T).view(len(x), -1, 48), dim=-1)"),
-    "layer norm": Case(2, "x; w; b; g; res", Z + "return F.gelu(F.layer_norm(z + res, g.shape, g, b))"),
+    "layer norm": Case(1, "x; w; b; g; res", Z + "return F.gelu(F.layer_norm(z + res, g.shape, g, b))"),
     "layer norm spelt out": Case(
-        2, "x; w; b; eps", Z + "d = z - z.mean(-1, keepdim=True)\nreturn d * (d.pow(2).mean(-1, True) + eps).rsqrt()"
+        1, "x; w; b; eps", Z + "d = z - z.mean(-1, keepdim=True)\nreturn d * (d.pow(2).mean(-1, True) + eps).rsqrt()"
     ),
-    "layer norm before a product": Case(3, "x; w; b; g; down", Z + "return F.layer_norm(z, g.shape, g, b) @ down.T"),
-    "standard deviation": Case(2, "x; w; b", Z + "return (z - z.mean(1, True)) / z.std(1, keepdim=True)"),
-    "normalize": Case(2, "x; w", "F.normalize(x @ w.T, dim=-1)"),
+    "layer norm before a product": Case(2, "x; w; b; g; down", Z + "return F.layer_norm(z, g.shape, g, b) @ down.T"),
+    "wide layer norm before a product": Case(
+        3,
+        f"x; w: {weight('V, K')}; g: bf16[V]; b: bf16[V]; down: {weight('K, V')}",
+        Z + "return F.layer_norm(z, g.shape, g, b) @ down.T",
+    ),
+    "standard deviation": Case(1, "x; w; b", Z + "return (z - z.mean(1, True)) / z.std(1, keepdim=True)"),
+    "normalize": Case(1, "x; w", "F.normalize(x @ w.T, dim=-1)"),
     "cosine similarity": Case(1, "x; w; res", "F.cosine_similarity(x @ w.T, res)"),
     "cosine logits": Case(3, "x; w; alpha", "F.normalize(x) @ F.normalize(w).T / alpha"),
     "norm of each head": Case(1, "x; wq; g: bf16[Dh]; eps", HEADS + "return F.rms_norm(q, (64,), g, eps)"),
@@ -306,22 +311,23 @@ NORMS = {
     ),
     "batch norm": Case(2, "x; w; b; g", Z + "return F.batch_norm(z, None, None, g, b, True).sigmoid()"),
     "batch norm then softmax": Case(
-        3, "x; w; b; g", Z + "return (F.batch_norm(z, None, None, g, b, True) * 2).softmax(1)"
+        2, "x; w; b; g", Z + "return (F.batch_norm(z, None, None, g, b, True) * 2).softmax(1)"
     ),
     "batch norm in evaluation": Case(
         1, 'x; w; b; g; v: {type: "bf16[N]", values: positive}', Z + "return F.batch_norm(z, b, v, g, b)"
     ),
     "batch norm over sequences": Case(2, "xs; w", "F.batch_norm((xs @ w.T).mT, None, None, training=True).mT"),
-    "instance norm": Case(2, "x; w; b; res", Z + "return (F.instance_norm(z[:, None, None])[:, 0, 0] + res) * res"),
+    "instance norm": Case(1, "x; w; b; res", Z + "return (F.instance_norm(z[:, None, None])[:, 0, 0] + res) * res"),
     "instance norm over sequences": Case(3, "xs; w", "F.instance_norm((xs @ w.T).mT)"),
     "norm of two dimensions": Case(3, "xs; w", "z = xs @ w.T\nreturn F.layer_norm(z, z.shape[1:])"),
-    "norm with no product": Case(2, "res; y: bf16[M, N]; g", "h = res + y\nreturn h, F.rms_norm(h, g.shape, g)"),
-    "scale by the largest": Case(2, "x; w", "z = x @ w.T\ns = z.abs().amax(-1, True) / 127\nreturn z / s, s.float()"),
+    "norm with no product": Case(1, "res; y: bf16[M, N]; g", "h = res + y\nreturn h, F.rms_norm(h, g.shape, g)"),
+    "scale by the largest": Case(1, "x; w", "z = x @ w.T\ns = z.abs().amax(-1, True) / 127\nreturn z / s, s.float()"),
 }
 
 REDUCTIONS = {
-    "softmax": Case(2, "x; w; alpha", "F.softmax(x @ w.T / alpha, -1)"),
-    "softmax spelt out": Case(2, "x; w; b", Z + "e = (z - z.max(1, True).values).exp()\nreturn e / e.sum(1, True)"),
+    "softmax": Case(1, "x; w; alpha", "F.softmax(x @ w.T / alpha, -1)"),
+    "softmax too wide for the chip": Case(2, f"x; w: {weight('V, K')}", "F.softmax(x @ w.T, -1)"),
+    "softmax spelt out": Case(1, "x; w; b", Z + "e = (z - z.max(1, True).values).exp()\nreturn e / e.sum(1, True)"),
     "softmax of columns": Case(2, "x; w", "F.log_softmax(x @ w.T, 0)"),
     "softmax over a fixed width": Case(1, f"x; w: {weight('E, K')}", "(x @ w.T).float().softmax(-1)"),
     "softmax over one element": Case(
@@ -331,12 +337,12 @@ REDUCTIONS = {
     "entropy": Case(1, "x; w", "p = (x @ w.T).log_softmax(-1)\nreturn -(p.exp() * p).sum(-1)"),
     "logsumexp spelt out": Case(1, "x; w; b", Z + "m = z.amax(1)\nreturn m + (z - m[:, None]).exp().sum(1).log()"),
     "attention": Case(
-        3,
+        2,
         "q: bf16[B, Hq, T, Dh]; k: bf16[B, Hq, T, Dh]; v: bf16[B, Hq, T, Dh]",
         "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
     ),
     "attention with heads of any width": Case(
-        3, "q: bf16[B, T, K]; k: bf16[B, S, K]; v: bf16[B, S, K]", "F.scaled_dot_product_attention(q, k, v)"
+        2, "q: bf16[B, T, K]; k: bf16[B, S, K]; v: bf16[B, S, K]", "F.scaled_dot_product_attention(q, k, v)"
     ),
     "distances": Case(3, "p: fp32[M, K]; c: fp32[N, K]", "torch.cdist(p, c)"),
     **{
@@ -362,7 +368,7 @@ REDUCTIONS = {
     ),
     "log-probabilities of labels": Case(1, "x; w; labels", "(x @ w.T).log_softmax(-1).gather(1, labels[:, None])"),
     "labels by arange": Case(1, "x; w; labels", "(x @ w.T).softmax(-1)[torch.arange(len(x)), labels]"),
-    "gradient of the logits": Case(2, "x; w; labels", "(x @ w.T).softmax(-1) - F.one_hot(labels, len(w)).to(x.dtype)"),
+    "gradient of the logits": Case(1, "x; w; labels", "(x @ w.T).softmax(-1) - F.one_hot(labels, len(w)).to(x.dtype)"),
     "contrastive loss": Case(
         1,
         "x; y: bf16[M, K]; alpha",
@@ -414,7 +420,7 @@ EXPECTATIONS = {
         ST + "return (t.softmax(1) * s.log_softmax(1)).masked_fill(left_out, 0).sum(1)",
     ),
     "expected value": Case(1, "x; w; g", "(x @ w.T).softmax(-1) @ g"),
-    "masked softmax": Case(2, "x; w; keep: bool[M, N]", "(x @ w.T).masked_fill(~keep, -1e9).softmax(-1)"),
+    "masked softmax": Case(1, "x; w; keep: bool[M, N]", "(x @ w.T).masked_fill(~keep, -1e9).softmax(-1)"),
 }
 
 RANKS = {
@@ -457,15 +463,15 @@ BACKWARD = {
     "gated layer": Case(
         2, "x; w; w2", "a, c = x @ w.T, x @ w2.T\nreturn F.silu(a) * c, a, c", "gradients: [x]\nsaved: [1, 2]"
     ),
-    "rms norm": Case(2, "res; g; eps", "F.rms_norm(res, g.shape, g, eps)", "gradients: [res, g]"),
-    "layer norm": Case(2, "res; g; b", "F.layer_norm(res, g.shape, g, b)", "gradients: [res, g, b]"),
+    "rms norm": Case(1, "res; g; eps", "F.rms_norm(res, g.shape, g, eps)", "gradients: [res, g]"),
+    "layer norm": Case(1, "res; g; b", "F.layer_norm(res, g.shape, g, b)", "gradients: [res, g, b]"),
     "rotation": Case(
         2,
         "x; wq; cos: bf16[M, 1, Dh]; sin: bf16[M, 1, Dh]",
         HEADS + "return q * cos + rotate_half(q) * sin",
         "gradients: [x]",
     ),
-    "cross entropy": Case(4, "x; w; padded", "F.cross_entropy(x @ w.T, padded)", "gradients: [x, w]"),
+    "cross entropy": Case(3, "x; w; padded", "F.cross_entropy(x @ w.T, padded)", "gradients: [x, w]"),
 }
 
 CASES = PRODUCTS | MAPS | GATES | ROPE | NORMS | REDUCTIONS | EXPECTATIONS | RANKS | DROPOUT

@@ -12,7 +12,7 @@ ON_A_FLOAT = {
     "a cap": (1, Z + "return s * torch.tanh(z / s) if s > 0 else z"),
     "a scale on the operand": (1, "if s != 1.0:\n    x = x * s\nreturn F.gelu(x @ w.T)"),
     "unlike before and after the product": (1, "s * torch.tanh((x / s) @ w.T) if s > 0 else x @ w.T"),
-    "before a softmax": (2, Z + "if s:\n    z = z / s\nreturn z.softmax(-1)"),
+    "before a softmax": (1, Z + "if s:\n    z = z / s\nreturn z.softmax(-1)"),
     "undefined at the declared value": (1, Z + "return z * math.sqrt(s - 1) if s > 1 else z"),
     "nested": (1, Z + "if s > 0:\n    z = z.relu() if s < 1 else z * s\nreturn z + 1 if s <= 0 else z"),
 }

@@ -14,6 +14,7 @@ from coda_agent.tasks import (
     parse_task,
     widen,
 )
+from tests.graph.blemishes import blemishes
 from tests.graph.cases import CASES, Case
 from tests.graph.chains import chain
 
@@ -41,6 +42,7 @@ def test_a_built_in_task_takes_no_more_blocks_than_its_solution(name):
     task = load_task(name)
     sources = candidates(task)
     assert blocks(task, sources[0]) <= blocks(task, builtin_solution(name)) + EXTRA_BLOCKS.get(name, 0)
+    assert not any(map(blemishes, sources))
     assert_all_are_right(task, sources)
 
 
@@ -49,7 +51,24 @@ def test_an_unseen_task_is_solved_in_the_fewest_blocks(name):
     task = CASES[name].task()
     sources = candidates(task)
     assert blocks(task, sources[0]) == CASES[name].blocks
+    assert not any(map(blemishes, sources))
     assert_all_are_right(task, sources)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a = --lse",
+        "a = -1 * x",
+        "a = x + -z",
+        "a = 1.0 * x",
+        "y_2 = store(acc)",
+        "a = tile(s.unsqueeze(1).expand(B, T, N))",
+        "a = table(cos.reshape(M, 64)) * table(cos.reshape(M, 64))",
+    ],
+)
+def test_a_blemish_is_noticed(line):
+    assert blemishes(line)
 
 
 def test_a_count_of_heads_stays_free_where_their_width_must_divide():

@@ -42,10 +42,10 @@ def test_fp16_is_normalized_before_the_product_so_that_it_does_not_overflow():
 @pytest.mark.parametrize(
     "case",
     [
-        CASES["softmax"],
-        CASES["layer norm before a product"],
+        CASES["softmax too wide for the chip"],
+        CASES["wide layer norm before a product"],
         CASES["rms norm spelt out between products"],
-        Case(2, "x; w", "F.layer_norm((x @ w.T).float() + 500, (len(w),)).to(x.dtype)"),
+        Case(2, f"x; w: {weight('V, K')}", "F.layer_norm((x @ w.T).float() + 500, (len(w),)).to(x.dtype)"),
     ],
     ids=["softmax", "folded layer norm", "deferred scale", "digits that only fp32 holds"],
 )
@@ -69,7 +69,7 @@ def test_stores_round_no_more_than_the_evaluator_allows(case):
     ],
 )
 def test_like_branches_on_equal_inputs_cancel_exactly(loss, shift):
-    inputs = f"x; w; y: bf16[M, H]; v: {weight('N, H')}; b"
+    inputs = f"x; w: {weight('V, K')}; y: bf16[M, H]; v: {weight('V, H')}; b: bf16[V]"
     task = Case(0, inputs, f"s, t = F.linear(x, w, b).float(), F.linear(y, v, b).float()\nreturn {loss}").task()
     x, w, _, _, b = draw(task, derive_shape(task, "small"))
     for source in candidates(task):
@@ -112,9 +112,14 @@ def test_a_cast_to_narrow_integers_wraps_around():
 
 
 def test_the_last_candidate_keeps_its_intermediates_in_fp32():
-    best, cautious = candidates(CASES["softmax"].task())
+    best, cautious = candidates(CASES["softmax too wide for the chip"].task())
     assert "fp32" not in best
     assert "dtype=fp32" in cautious
+
+
+def test_a_norm_between_products_is_offered_deferred_and_in_whole_rows():
+    sources = candidates(CASES["rms norm spelt out between products"].task())
+    assert {"per_row(rstd)" in source for source in sources if "tiles" not in source} == {True, False}
 
 
 def test_products_that_only_share_an_input_are_offered_together_and_apart():

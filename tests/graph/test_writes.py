@@ -16,7 +16,7 @@ WRITES = {
     "added to and returned": Case(1, "x; w; res", "res += x @ w.T\nreturn res"),
     "through `out`": Case(1, "x; w; res", "return torch.mm(x, w.T, out=res).T"),
     "written and returned apart": Case(1, "x; w; res", Z + "res.copy_(z)\nreturn z"),
-    "a residual before a norm": Case(2, "x; w; res; g", "res.add_(x @ w.T)\nreturn F.rms_norm(res, g.shape, g)"),
+    "a residual before a norm": Case(1, "x; w; res; g", "res.add_(x @ w.T)\nreturn F.rms_norm(res, g.shape, g)"),
     "the old value is needed later": Case(
         3, "x; w; res", Z + "old = res.clone()\nres.copy_(z)\nreturn z.softmax(1) * old"
     ),

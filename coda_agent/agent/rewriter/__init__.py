@@ -1,5 +1,6 @@
 """The rewriter for a task: traces its reference, and has `coda_agent.graph` make programs of that."""
 
+import ast
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -64,7 +65,8 @@ def _searched(task: Task, near: Task, tracer: Trace) -> list[str]:
         return []
 
     def length(sources: list[str]) -> tuple[int, int]:
-        return verify(parse(sources[0]), examples[0]).passes, sources[0].count("\n") - sources[0].count("assert ")
+        blocks = (node for node in ast.walk(ast.parse(sources[0])) if isinstance(node, ast.With))
+        return verify(parse(sources[0]), examples[0]).passes, sum(len(block.body) for block in blocks)
 
     found = list(filter(None, map(attempt, freedoms(near))))
     with suppress(InputError):  # no shape can be derived

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
 from coda_agent.agent.rewriter.freedom import Freedom, floats
-from coda_agent.graph.nodes import CannotRewrite, Constant, Graph, interning
+from coda_agent.graph.nodes import CannotRewrite, Constant, Graph, bearer, interning
 from coda_agent.graph.search import CHANGES_WITH_THE_SIZES
 from coda_agent.graph.tracing.branches import on_every_side
 from coda_agent.graph.tracing.python import symbolic
@@ -53,6 +53,7 @@ def traced(task: Task, freedom: Freedom, trace: Trace) -> Traced:
 def _traced(task: Task, freedom: Freedom, trace: Trace, avoided: Collection[int]) -> Traced:
     task = replace(task, code=replace(task.code, tree=symbolic(task.code.tree)))
     variables = Variables(freedom.primes(task, avoided), task.code.function.__globals__)
+    variables.named = dict(freedom.sizes)
     for name in freedom.even:  # left unevaluated, since it is even by its formula
         variables.conditions.append(sympy.Eq(sympy.Mod(freedom.sizes[name], 2, evaluate=False), 0, evaluate=False))
 
@@ -71,7 +72,10 @@ def _traced(task: Task, freedom: Freedom, trace: Trace, avoided: Collection[int]
         outputs = itertools.chain(*task.backward.forward(values)) if task.backward else ()
         values += [torch.empty(output.shape, dtype=output.dtype, device="meta") for output in outputs]
         arguments = dict(zip((entry.name for entry in task.inputs), values, strict=True))
-        return Traced(on_every_side(lambda: trace(reference, arguments, variables), variables), variables, arguments)
+        graph = on_every_side(lambda: trace(reference, arguments, variables), variables)
+    for name, output in zip(task.backward.gradients if task.backward else (), graph.outputs, strict=False):
+        graph.names[bearer(output.node)] = f"d_{name}"
+    return Traced(graph, variables, arguments)
 
 
 def _declared(task: Task, freedom: Freedom, variables: Variables, near: Mapping[str, float]) -> list[Any]:

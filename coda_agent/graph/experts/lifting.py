@@ -40,7 +40,6 @@ from coda_agent.graph.nodes import (
     walk,
 )
 from coda_agent.graph.rules import products
-from coda_agent.graph.tracing.operators import NO_LABEL
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +164,7 @@ class _Lifter:
         if isinstance(node, Collapsed) and node.by_token:
             count = node.whole.size // self.tokens
             scores = view(node.whole, spreading((self.tokens, self.choices, count), (True, False, True)))
-            return Pick(node.size, (scores, self.ids), NO_LABEL)
+            return Pick(node.size, (scores, self.ids), None)
         if isinstance(node, Collapsed) and self.tokens == 1:
             return Lookup(node.size, (node.whole, self.ids))
         if not isinstance(node, View) or not _by_expert(node):

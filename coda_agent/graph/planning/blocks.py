@@ -125,9 +125,12 @@ class Plan:
         return {node: dtype for node, dtype in self.graph.rounded.items() if forms.get(node) in lossy} | read
 
 
-def plan(graph: Graph, is_narrow: Narrow, siblings: bool = True) -> Plan:
-    """With `siblings`, products that have only an operand in common share a block too."""
-    ledger = Ledger(graph, State(graph.vectors, is_narrow))
+def plan(graph: Graph, is_narrow: Narrow, siblings: bool = True, whole_rows: bool = False) -> Plan:
+    """With `siblings`, products that have only an operand in common share a block too.
+
+    With `whole_rows`, a row's statistic is used in the block that computes it.
+    """
+    ledger = Ledger(graph, State(graph.vectors, is_narrow, whole_rows))
     returned = [ledger.returned(output) for output in graph.outputs]
     goals: list[Job] = []
     for store, output in zip(returned, graph.outputs, strict=True):

@@ -106,7 +106,7 @@ class Ledger:
         reductions = reductions_in(base)
         groups = list(filter(self.state.is_group, reductions))
         pooled = groups and groups == reductions and all(r.size > rows_of(r) for r in groups)
-        spread = any(r.size < base.size for r in groups)
+        spread = any(r.args[0].size == base.size and (r in groups or self.state.is_row(r)) for r in reductions)
         return Store(base, output.dtype) if base not in self.state.vectors or pooled or spread else None
 
     def parts(self, store: Store) -> list[Job]:

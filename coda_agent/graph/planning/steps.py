@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from coda_agent.graph.algebra import opened, part_of_concat, view
 from coda_agent.graph.layout import Layout, columns, dense, moving, pieces, split, spreading, strided
 from coda_agent.graph.nodes import (
@@ -30,6 +32,10 @@ from coda_agent.graph.nodes import (
     unviewed,
     walk,
 )
+
+# The widest rows that stay on chip. Wider ones are better stored by the program, which may round them to 16 bits.
+WIDEST_PRODUCT, WIDEST_TILES = 4096, 16384
+_IGNORED = -100  # the label that `pick` ignores unless told otherwise
 
 
 @dataclass(frozen=True)
@@ -63,12 +69,13 @@ class Access:
 
 @dataclass(frozen=True)
 class Step:
-    """One primitive. `args` are on chip, `reads` are in memory, and `numbers` follow them in the call."""
+    """One primitive. `args` are on chip, `reads` are in memory, and `numbers` and `options` follow them."""
 
     call: str
     args: tuple[Node, ...] = ()
     reads: tuple[Access, ...] = ()
     numbers: tuple[Any, ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,7 @@ class State:
 
     vectors: set[Node]
     is_narrow: Narrow
+    whole_rows: bool  # whether a block uses its own row statistics
     finished: frozenset[Node] = frozenset()
 
     def on_chip(self, node: Node) -> Iterator[Node]:
@@ -101,6 +109,15 @@ class State:
         if not isinstance(node, Reduce) or node.spread.pattern != (True, False):
             return False
         return self.is_narrow(node.count, node.size <= rows_of(node.args[0]))
+
+    def is_row(self, node: Statistic) -> bool:
+        """Whether it is ready in a block that keeps its whole rows on chip."""
+        if not self.whole_rows or not isinstance(node, Reduce) or node.spread.pattern != (True, False):
+            return False
+        products = {product for arg in node.args for product in self.products_in(arg) if type(product) is Product}
+        if any(product.ids or product.dtype == torch.float32 for product in products):
+            return False
+        return node.count * len(products) <= WIDEST_PRODUCT and node.count <= WIDEST_TILES
 
     def can_join(self, node: Concat) -> bool:
         """Whether halving its heads again and again arrives at its parts."""
@@ -136,8 +153,10 @@ class Scope:
                     return Step(node.op, node.args)
                 case Dropout():
                     return Step("dropout", node.args)
+                case Reduce() if self.state.is_group(node):
+                    return Step(f"group_{node.op}", node.args, numbers=(node.count,), options=_correction(node))
                 case Reduce():
-                    return Step(f"group_{node.op}", node.args, numbers=(node.count, *_correction(node)))
+                    return Step(f"row_{node.op}", node.args, options=_correction(node))
                 case Concat() if node.outer % self.frame.rows == 0 and self.state.can_join(node):
                     return _join(node)
         base, layout = (node, dense(node.size)) if node in self.state.finished else (unviewed(node), layout_of(node))
@@ -154,11 +173,14 @@ class Scope:
 
     def _is_ready(self, node: Statistic) -> bool:
         """Whether this block can compute the reduction and use it too."""
-        if node in self.state.finished or not self.state.is_group(node):
+        if node in self.state.finished or not (self.state.is_group(node) or self._is_row(node)):
             return False
         frames = [frame_of(product) for arg in node.args for product in self.state.products_in(arg)]
         fits = node.size % self.frame.rows == 0 and (self.frame.rows * self.frame.width) % node.args[0].size == 0
         return fits and (self.frame in frames or not frames)
+
+    def _is_row(self, node: Statistic) -> bool:
+        return node.size == self.frame.rows and not self.state.is_group(node) and self.state.is_row(node)
 
     def _view(self, base: Node, layout: Layout) -> Step | None:
         """A step other than a plain load, where there is one."""
@@ -171,10 +193,13 @@ class Scope:
             return None if access and _loader(access.columns) else self._split(base, layout)
         if layout == dense(base.size):
             return None
-        groups = [r for r in reductions_in(base) if self._is_ready(r) and r.args[0].size == layout.size]
-        if groups and layout == spreading((base.size, layout.size // base.size), (True, False)):
-            return Step("spread", (base,))
-        if self.state.products_in(base) or groups or any(map(self._is_ready, reductions_in(base))):
+        ready = list(filter(self._is_ready, reductions_in(base)))
+        if ready and layout == spreading((base.size, layout.size // base.size), (True, False)):
+            if base.size == self.frame.rows and all(map(self._is_row, ready)):
+                return Step("same", (base,))
+            if any(r.args[0].size == layout.size for r in ready):
+                return Step("spread", (base,))
+        if self.state.products_in(base) or ready:
             return self._split(base, layout) if self._splits_down_to(base, layout) else None
         # Arithmetic on what is in memory is done on chip, after the loads.
         if isinstance(base, Map):
@@ -249,8 +274,8 @@ def _loader(across: Layout) -> str | None:
     return patterns.get(across.pattern)
 
 
-def _correction(node: Reduce) -> tuple[float, ...]:
-    return (node.correction,) if node.correction else ()
+def _correction(node: Reduce) -> tuple[tuple[str, Any], ...]:
+    return (("correction", node.correction),) if node.correction else ()
 
 
 def _join(node: Concat) -> Step:
@@ -264,17 +289,18 @@ def reduction_step(node: Statistic, scope: Scope) -> Step | None:
     """The primitive that leaves this reduction in memory after the block, if the block's rows suit it."""
     rows, value = scope.frame.rows, node.args[0]
     if isinstance(node, Pick):
-        return Step("pick", (value,), (scope.read(node.args[1]),), (node.ignore,)) if node.size == rows else None
+        ignore = () if node.ignore == _IGNORED else (("ignore", node.ignore),)
+        return Step("pick", (value,), (scope.read(node.args[1]),), options=ignore) if node.size == rows else None
     if isinstance(node, Top):
-        runs, options = node.size // node.k, (node.k,) if node.largest else (node.k, "largest=False")
+        runs, options = node.size // node.k, () if node.largest else (("largest", False),)
         if runs == rows:
-            return Step("row_topk", node.args, numbers=options)
-        return None if runs % rows else Step("group_topk", node.args, numbers=(node.count, *options))
+            return Step("row_topk", node.args, numbers=(node.k,), options=options)
+        return None if runs % rows else Step("group_topk", node.args, numbers=(node.count, node.k), options=options)
     assert isinstance(node, Reduce)
     if node.spread.pattern == (False, True):
-        return Step(f"column_{node.op}", node.args, numbers=_correction(node)) if node.count == rows else None
+        return Step(f"column_{node.op}", node.args, options=_correction(node)) if node.count == rows else None
     if node.size == rows:
-        return Step(f"row_{node.op}", node.args, numbers=_correction(node))
+        return Step(f"row_{node.op}", node.args, options=_correction(node))
     if node.size % rows == 0 and node.spread.pattern == (True, False):
-        return Step(f"group_{node.op}", node.args, numbers=(node.count, *_correction(node)))
+        return Step(f"group_{node.op}", node.args, numbers=(node.count,), options=_correction(node))
     return None

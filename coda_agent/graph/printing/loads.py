@@ -33,7 +33,7 @@ def row_shape(block: Block, listing: Listing) -> Shape:
         cuts = {cut for cut in cuts if frame.batch % cut == 0} | {frame.batch}
     shapes = {key.node if isinstance(key, Store) else key: tensor.shape for key, tensor in listing.memory.items()}
     for shape in (shapes.get(access.source, ()) for access in accesses):
-        for leading in (shape[:length] for length in range(1, len(shape) + 1)):
+        for leading in filter(None, (shape[:-1], *(shape[:length] for length in range(1, len(shape) + 1)))):
             batched = frame.batch <= 1 or math.prod(leading[:-1]) == frame.batch
             if math.prod(leading) == frame.rows and batched and cuts <= {1, *accumulate(leading, mul)}:
                 return leading
@@ -63,16 +63,21 @@ class Loader:
             layout, shape = strided([(base.shape[0], base.size), *layout.runs], layout.offset), (base.shape[0], *shape)
         return viewed(self.listing.memory[operand_store(product, node) or base], layout, shape).text
 
-    def view(self, access: Access, layout: Layout, *shape: int) -> str:
-        return viewed(self.listing.tensor(access.source), layout, shape).text
+    def view(self, access: Access, layout: Layout, *shape: int, broadcasts: bool = False) -> str:
+        """A load passes over dimensions of size 1."""
+        tensor = self.listing.tensor(access.source)
+        alike = [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
+        if alike and layout == dense(math.prod(tensor.shape)) and (len(shape) == 1 or tensor.shape[-1:] == shape[-1:]):
+            return tensor.text
+        return viewed(tensor, layout, shape, broadcasts).text
 
-    def by_rows(self, access: Access, across: Layout | None = None) -> str:
+    def by_rows(self, access: Access, across: Layout | None = None, broadcasts: bool = False) -> str:
         """The tensor as [rows..., columns], or without `across`, as [rows...]."""
         layout = strided((*access.rows.runs, *(across.runs if across else ())), access.offset)
         tensor = self.listing.tensor(access.source)
         if across is None and tensor.shape == (*self.rows, 1) and layout == dense(layout.size):
             return tensor.text
-        return self.view(access, layout, *self.rows, *([across.size] if across else []))
+        return self.view(access, layout, *self.rows, *([across.size] if across else []), broadcasts=broadcasts)
 
     def load(self, step: Step) -> str:
         access, name = step.reads[0], step.call
@@ -84,16 +89,17 @@ class Loader:
         if name == "scalar":
             return self.listing.tensor(access.source).text if access.source.size == 1 else self.view(access, first_row)
         if name == "per_row":
-            return call(name, [self.by_rows(access)])
+            return call(name, [self.by_rows(access, broadcasts=True)])
         if name == "copy":
             return call("tile", [self.by_rows(access, access.columns)])
         span = [self.listing.number(access.columns.size // across.size)] * (
             name == "per_group" and access.columns.size != self.width
         )
         if not any(access.rows.pattern):
-            return call(name, [self.view(access, first_row, across.size), *span])
+            vector = viewed(self.listing.tensor(access.source), first_row, [across.size]).text
+            return call(name, [vector if name == "per_group" else self.view(access, first_row, across.size), *span])
         sides = split(access.rows, (math.prod(self.rows[:-1]), self.rows[-1]))
         if name != "per_group" and sides and sides[0].pattern == (False,) and not sides[1].repeats:
             by_position = strided((*sides[1].runs, *across.runs), access.offset)
             return call("table", [self.view(access, by_position, self.rows[-1], across.size)])
-        return call(name, [self.by_rows(access, across), *span])
+        return call(name, [self.by_rows(access, across, broadcasts=name == "tile"), *span])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -38,10 +39,20 @@ class Numbers:
         short = float(f"{number:.3g}")
         return f"({short if isinstance(number, float) and math.isclose(short, number, rel_tol=6e-8) else number})"
 
+    def sizes(self) -> dict[str, str]:
+        """The text of each size that has a name, if the arguments give it."""
+        found = {}
+        for name, formula in self.variables.named.items():
+            with suppress(CannotRewrite):
+                found[name] = self._text(formula)
+        return found
+
     def conditions(self) -> Iterator[str]:
         """What tracing relied on: its conditions, and what it took the integer arguments to be."""
         noted = dict.fromkeys([*self.variables.conditions, *self.variables.assumed])
-        yield from (self._text(condition) for condition in noted if condition.free_symbols)
+        known = {~condition: sympy.false for condition in noted if isinstance(condition, sympy.Rel)}
+        shortened = (each.xreplace(known) if isinstance(each, sympy.Or) else each for each in noted)
+        yield from (self._text(condition) for condition in shortened if condition.free_symbols)
         for name, value in self.arguments.items():
             if isinstance(value, int):  # a size is taken to be positive, so `if window > 0` asked nothing
                 yield f"{name} > 0" if isinstance(value, Size) else f"{name} == {value}"

@@ -1,8 +1,6 @@
 """Prints a plan as a program."""
 
-import ast
 import math
-import re
 from collections import Counter
 
 import torch
@@ -11,12 +9,13 @@ from coda_agent.graph.layout import columns, strided
 from coda_agent.graph.nodes import (
     CannotRewrite,
     Input,
+    Map,
     Mixture,
     Node,
-    Product,
     Statistic,
     Top,
     View,
+    is_broadcast,
     unviewed,
 )
 from coda_agent.graph.planning.blocks import Block, Plan
@@ -24,12 +23,10 @@ from coda_agent.graph.planning.jobs import Store, value_of, values_of
 from coda_agent.graph.planning.steps import Access, Step, reduction_step
 from coda_agent.graph.printing.loads import Loader, row_shape
 from coda_agent.graph.printing.numbers import Numbers
-from coda_agent.graph.printing.spelling import call, dtype_name, index, role
+from coda_agent.graph.printing.spelling import LONGEST, call, dtype_name, index, width
+from coda_agent.graph.printing.tidying import tidied
 from coda_agent.graph.printing.vectors import Listing
 from coda_agent.graph.printing.views import Tensor, viewed
-from coda_agent.graph.tracing.operators import NO_LABEL
-
-MAX_CALLS = 7  # in one statement
 
 
 def program(plan: Plan, parameters: dict[str, str], number: Numbers) -> str:
@@ -46,24 +43,23 @@ def program(plan: Plan, parameters: dict[str, str], number: Numbers) -> str:
         listing.lines += [f"with tiles({source}) as {name}:", f"    store({name}, into={target})"]
     results = [listing.output(output, store) for output, store in plan.results]
     body = "".join(f"    {line}\n" for line in [*listing.lines, f"return {', '.join(results)}"])
-    source = ast.unparse(ast.parse(f"def kernel({', '.join(parameters.values())}):\n{body}")) + "\n"
-    return re.sub(r"return \((.*)\)$", r"return \1", source) if results[1:] else source
+    return tidied(f"def kernel({', '.join(parameters.values())}):\n{body}", number.sizes(), listing.names)
 
 
 class _BlockPrinter:
     def __init__(self, listing: Listing, block: Block) -> None:
-        self.listing, self.block, self.names, self.wishes = listing, block, listing.names, listing.graph.names
+        self.listing, self.block, self.names = listing, block, listing.names
         self.step, self.frame, self.number = block.scope.step, block.scope.frame, listing.number
         self.rows = row_shape(block, listing)
         self.loader = Loader(listing, self.rows, self.frame.width)
         self.dtype = torch.float32  # what `store` writes unless told otherwise
         self.body: list[str] = []
         self.texts: dict[Node, str] = {}
-        self.calls: dict[Node, int] = {}
         self.splits: dict[tuple[Node, int], list[str]] = {}
         users = {(None if self.step(n).call == "split" else n, *self.step(n).args) for n in block.nodes}
         self.inner_uses = Counter(arg for _, *args in users for arg in args)
-        self.uses = self.inner_uses + Counter(value for job in block.jobs for value in values_of(job))
+        self.spread = {self.step(n).args[0] for n in block.nodes if self.step(n).call in ("same", "spread")}
+        self.uses = self.inner_uses + Counter(x for job in block.jobs if job not in block.nodes for x in values_of(job))
 
     def lines(self) -> list[str]:
         owner = self.frame.owner
@@ -93,7 +89,7 @@ class _BlockPrinter:
             arguments = [" + ".join(f"{left} @ {right}" for left, right in terms) for terms in sums]
         if self.frame.owner:
             arguments.append(f"experts={self.listing.memory[self.frame.owner].text}")
-        names = [self.names.local(*(self._wishes_for(p) if len(products) > 1 else ()), "acc") for p in products]
+        names = list(map(self.names.of_accumulator, products)) if products[1:] else [self.names.local("acc")]
         for product, name in zip(products, names, strict=True):
             self.texts[product] = name
             self._round(product)
@@ -109,21 +105,14 @@ class _BlockPrinter:
         self._round(mixture)
         return f"with {call('combine', arguments)} as {name}:"
 
-    def _wishes_for(self, product: Product) -> list[str | None]:
-        """The reference's name for a product, or what its weight's name suggests: `gate` from `w_gate`."""
-        weight = unviewed(product.args[1])
-        stem = weight.name.removeprefix("weight").removeprefix("w").strip("_") if isinstance(weight, Input) else ""
-        stem += "_acc" if stem in self.wishes.values() else ""
-        return [self.wishes.get(product), stem if stem.isidentifier() else None]
-
     def _tiles(self) -> str:
         """A block is opened on one of its tiles, or if it reads none, on something that it repeats to that shape."""
         shape = (*self.rows, self.frame.width)
         steps = {node: self.step(node) for node in self.block.nodes if node.size == math.prod(shape)}
         loads = [node for node, step in steps.items() if len(step.reads) == 1 and step.call != "index"]
-        if node := max(loads, key=lambda node: steps[node].call == "tile", default=None):
+        if node := max(loads, key=lambda node: (steps[node].call == "tile", not is_broadcast(node)), default=None):
             source, layout = steps[node].reads[0].source, steps[node].reads[0].layout
-            self.texts[node] = name = self.names.local(self.wishes.get(node), "t")
+            self.texts[node] = name = self.names.local(self.names.given(node), "t")
         else:
             source = next(key for key in self.listing.memory if isinstance(key, Input))
             layout, name = strided([(math.prod(shape), 0)]), "_"
@@ -134,21 +123,30 @@ class _BlockPrinter:
     def _value(self, node: Node) -> str:
         if node not in self.texts:
             step = self.step(node)
-            self.texts[node] = self._call(node, step)
-            simple = step.call == "number" or self.texts[node].isidentifier()
-            self.calls[node] = 0 if simple else 1 + sum(self.calls.get(arg, 0) for arg in step.args)
-            long = self.calls[node] > MAX_CALLS and self.inner_uses[node]
-            if not self._round(node) and not simple and (long or self.uses[node] > 1):
-                self._bind(node, self.texts[node])
+            text = self._call(node, step)
+            while width(text) > LONGEST and (parts := [arg for arg in step.args if self._can_be_named(arg)]):
+                self._bind(max(parts, key=lambda arg: width(self.texts[arg])))
+                text = self._call(node, step)
+            self.texts[node] = text
+            wanted = self.uses[node] > 1 or node in self.spread or node in self.block.jobs
+            if not self._round(node) and wanted and self._can_be_named(node):
+                self._bind(node)
         return self.texts[node]
 
-    def _bind(self, node: Node, text: str) -> None:
-        step, wishes = self.step(node), [self.wishes.get(node), role(node)]
-        if step.reads and step.call != "index":
+    def _can_be_named(self, node: Node) -> bool:
+        return self.step(node).call != "number" and not self.texts.get(node, "_").isidentifier()
+
+    def _bind(self, node: Node) -> None:
+        step, wishes = self.step(node), self.names.wishes(node)
+        if step.call == "index":
+            wishes = ["column" if any(step.reads[0].columns.pattern) else "row"]
+        elif step.reads:
             source = self.listing.tensor(step.reads[0].source).text
-            wishes = [source[0], f"{source}_tile"]
-        self.texts[node], self.calls[node] = self.names.local(*wishes), 0
-        self.body.append(f"{self.texts[node]} = {text}")
+            initial = [source[0]] if source[0] not in "lo" else []
+            wishes = [*filter(None, [self.names.given(node)]), *initial, f"{source}_tile"]
+        name = (self.names.new if node in self.block.jobs else self.names.local)(*wishes)
+        self.body.append(f"{name} = {self.texts[node]}")
+        self.texts[node] = name
 
     def _round(self, node: Node) -> bool:
         dtype, step = self.listing.plan.roundings.get(node), self.step(node)
@@ -158,7 +156,8 @@ class _BlockPrinter:
             return False
         if not self.inner_uses[node] and stored == {dtype}:  # the store rounds it
             return False
-        self._bind(node, call("cast", [self.texts[node], dtype_name(dtype)]))
+        self.texts[node] = call("cast", [self.texts[node], dtype_name(dtype)])
+        self._bind(node)
         return True
 
     def _call(self, node: Node, step: Step) -> str:
@@ -170,13 +169,25 @@ class _BlockPrinter:
             return self._index(node, *step.reads)
         if step.reads:
             return self.loader.load(step)
-        return call(step.call, [*map(self._value, step.args), *map(self.number, step.numbers)])
+        # Arithmetic with a full tile spreads a group's statistic by itself.
+        full = isinstance(node, Map) and any(arg.depth and not is_broadcast(arg) for arg in step.args)
+        args = (self.step(arg).args[0] if full and self.step(arg).call == "spread" else arg for arg in step.args)
+        return call(step.call, [*map(self._value, args), *self._constants(step)])
+
+    def _constants(self, step: Step) -> list[str]:
+        options = (f"{name}={None if value is None else self.number(value)}" for name, value in step.options)
+        return [*map(self.number, step.numbers), *options]
 
     def _split(self, node: Node, head: int, side: int) -> str:
         if (node, head) not in self.splits:
             value = self._value(node)
             parts = call("pairs", [value]) if head == 2 else call("halves", [value, self.number(head)])
-            self.splits[node, head] = [self.names.local(n) for n in (("even", "odd") if head == 2 else ("lo", "hi"))]
+            given = {self.step(other): self.names.given(other) for other in self.block.nodes}
+            whole = value if value.isidentifier() else self.names.subject(node)
+            self.splits[node, head] = [
+                self.names.local(given.get(Step("split", (node,), numbers=(head, at))), name, f"{whole}_{name}")
+                for at, name in enumerate(("even", "odd") if head == 2 else ("lo", "hi"))
+            ]
             self.body.append(f"{', '.join(self.splits[node, head])} = {parts}")
         return self.splits[node, head][side]
 
@@ -192,10 +203,16 @@ class _BlockPrinter:
         return f"({' + '.join([*terms, self.number(access.offset)] if access.offset or not terms else terms)})"
 
     def _stored_name(self, store: Store) -> str:
-        wish, returned = self.wishes.get(store.node), Store(store.node, store.dtype) in self.listing.plan.returned
-        if wish:
-            return self.names.new(wish, f"{wish}_out" if returned else f"{wish}_kept")
-        return self.names.new("out" if returned else role(store.node))
+        node, wishes = store.node, self.names.wishes(store.node)
+        if Store(node, store.dtype) not in self.listing.plan.returned:
+            bound = self.texts.get(node)
+            return self.names.new(f"{bound}_kept", *wishes) if bound in wishes else self.names.new(*wishes)
+        if given := self.names.given(node):
+            return self.names.new(given, f"{given}_out")
+        unnamed = {each for _, each in self.listing.plan.results if each and not self.names.given(each.node)}
+        return self.names.new(
+            *(["out"] if len(unnamed) <= 1 else [f"{self.names.subject(node)}_out", f"{wishes[0]}_out"])
+        )
 
     def _store(self, job: Store) -> Tensor:
         plan, shape = self.listing.plan, (*self.rows, job.node.size // self.frame.rows)
@@ -225,16 +242,16 @@ class _BlockPrinter:
     def _reduction(self, job: Statistic) -> dict[Node | Store, Tensor]:
         step = reduction_step(job, self.block.scope)
         assert step
-        numbers = () if step.numbers == (NO_LABEL,) else map(self._option, step.numbers)
-        text = call(step.call, [*map(self._value, step.args), *map(self.loader.by_rows, step.reads), *numbers])
         listed = [job.k] if isinstance(job, Top) else []
         runs = job.size // math.prod(listed)
         shape = (*self.rows, runs // self.frame.rows) if step.call.startswith("group") else self.rows
         shape = (runs,) if step.call.startswith("column") else (*shape, *listed)
+        if job in self.block.nodes:  # it is used on chip too
+            return {job: self.listing.text(self._value(job), shape)}
+        text = call(
+            step.call, [*map(self._value, step.args), *map(self.loader.by_rows, step.reads), *self._constants(step)]
+        )
         results = [job.of(job.args[0], indices) for indices in (False, True)] if isinstance(job, Top) else [job]
-        names = {node: self.names.new(self.wishes.get(node), role(node)) for node in results if node in self.block.jobs}
+        names = {node: self.names.new(*self.names.wishes(node)) for node in results if node in self.block.jobs}
         self.body.append(f"{', '.join(names.get(node, '_') for node in results)} = {text}")
         return {node: self.listing.text(name, shape) for node, name in names.items()}
-
-    def _option(self, option: float | str) -> str:
-        return option if isinstance(option, str) else self.number(option)

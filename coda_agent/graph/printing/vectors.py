@@ -12,6 +12,7 @@ from coda_agent.graph.nodes import (
     Output,
     Reduce,
     View,
+    is_broadcast,
     layout_of,
     reductions_in,
     unviewed,
@@ -19,9 +20,10 @@ from coda_agent.graph.nodes import (
 )
 from coda_agent.graph.planning.blocks import Plan
 from coda_agent.graph.planning.jobs import Store
+from coda_agent.graph.printing.names import Names
 from coda_agent.graph.printing.numbers import Numbers
-from coda_agent.graph.printing.spelling import Names, call, dtype_name, role
-from coda_agent.graph.printing.views import Tensor, reshaped, viewed
+from coda_agent.graph.printing.spelling import LONGEST, call, dtype_name, width
+from coda_agent.graph.printing.views import Tensor, reshaped, selected, viewed
 
 
 class Listing:
@@ -29,7 +31,7 @@ class Listing:
 
     def __init__(self, plan: Plan, parameters: dict[str, str], number: Numbers) -> None:
         self.plan, self.graph, self.number = plan, plan.graph, number
-        self.names = Names(parameters.values())
+        self.names = Names(self.graph, parameters.values())
         self.lines: list[str] = []
         inputs = [node for node in (*self.graph.nodes, *self.graph.written) if isinstance(node, Input)]
         self.memory: dict[Node | Store, Tensor] = {
@@ -49,7 +51,7 @@ class Listing:
         if found := self.find(node):
             return found
         value = self._expression(node, self._shape(node))
-        self.memory[node] = self.text(self.names.new(self.graph.names.get(node), role(node)), value.shape)
+        self.memory[node] = self.text(self.names.new(*self.names.wishes(node)), value.shape)
         self.lines.append(f"{self.memory[node].text} = {value.text}")
         return self.memory[node]
 
@@ -80,11 +82,20 @@ class Listing:
                 unbiased = f"({text} * {self.number(node.count)} / {self.number(node.count - node.correction)})"
                 return self.text(unbiased if node.correction else text, ())
         assert isinstance(node, Map)
-        operands = [self._operand(arg, shape) for arg in node.args]
+        operands = [self._operand(arg, shape, not all(map(is_broadcast, node.args))) for arg in node.args]
         text = call(node.op, [operand.text for operand in operands])
+        parts = {arg: width(x.text) for arg, x in zip(node.args, operands, strict=True) if self._is_unnamed(arg)}
+        if width(text) > LONGEST and parts:
+            self.tensor(max(parts, key=parts.__getitem__))
+            return self._expression(node, shape)
         return self.text(text, shape if any(operand.shape for operand in operands) else ())
 
-    def _operand(self, node: Node, shape: Shape) -> Tensor:
+    def _is_unnamed(self, node: Node) -> bool:
+        return isinstance(node, Map | Reduce) and not self.find(node)
+
+    def _operand(self, node: Node, shape: Shape, broadcasts: bool = False) -> Tensor:
+        if broadcasts and isinstance(node, View) and node.base.size > 1 and not self.find(node):
+            return viewed(self.tensor(node.base), node.layout, shape, broadcasts)
         shared = self._uses[node] > 1 and isinstance(node, Map | Reduce)
         shared = shared or (isinstance(node, Reduce) and isinstance(node.args[0], Map))
         tensor = self.tensor(node) if shared or self.find(node) else self._expression(node, shape)
@@ -93,6 +104,10 @@ class Listing:
     def _shape(self, node: Node) -> Shape:
         """A vector takes the shape of the statistic that it comes from, so that only inputs need reshaping."""
         sources = walk([node], lambda inner: inner.args if isinstance(inner, Map) else ())
-        tensors = [self.find(source) for source in sorted(sources, key=lambda source: isinstance(source, Input))]
+        tensors = [self._found(node) for node in sorted(sources, key=lambda node: isinstance(node, Input | View))]
         shapes = [tensor.shape for tensor in tensors if tensor and math.prod(tensor.shape) == node.size]
         return () if node.size == 1 else shapes[0] if shapes else (node.size,)
+
+    def _found(self, node: Node) -> Tensor | None:
+        whole = self.find(node.base) if isinstance(node, View) and not self.find(node) else None
+        return selected(whole, layout_of(node))[0] if whole else self.find(node)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from coda_agent.graph.layout import Layout, Shape, box, dense, moving, split
+from coda_agent.graph.layout import Layout, Piece, Shape, box, dense, moving, split
 from coda_agent.graph.nodes import CannotRewrite
+from coda_agent.graph.printing.spelling import width
 from coda_agent.primitives.forms import branches
-from coda_agent.primitives.sizes import formula_of
+from coda_agent.primitives.sizes import Size, formula_of
 
 
 @dataclass(frozen=True)
@@ -26,53 +27,71 @@ class Tensor:
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    shape = tuple(shape)
-    if tensor.shape == shape:
+    old, shape = tensor.shape, tuple(shape)
+    if old == shape:
         return tensor
+    for at in range(len(shape) + 1):
+        if shape == (*old[:at], 1, *old[at:]) and len(shape) > 1:
+            return tensor.call("unsqueeze", [at], shape)
+        if old == (*shape[:at], 1, *shape[at:]) and shape:
+            return tensor.call("squeeze", [at], shape)
     if len(shape) == 1:
         return tensor.then(".flatten()", shape)
-    if len(shape) == len(tensor.shape) + 1:
-        for index in range(len(shape)):
-            if shape == (*tensor.shape[:index], 1, *tensor.shape[index:]):
-                return tensor.call("unsqueeze", [index], shape)
+    for first in range(len(shape) if len(shape) < len(old) else 0):
+        last = first + len(old) - len(shape)
+        if shape == (*old[:first], math.prod(old[first : last + 1]), *old[last + 1 :]):
+            return tensor.call("flatten", [first, last], shape)
     return tensor.call("reshape", shape, shape)
 
 
-def viewed(tensor: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
-    tensor = _selected(tensor, layout)
+def viewed(tensor: Tensor, layout: Layout, shape: Sequence[int], broadcasts: bool = False) -> Tensor:
+    """If its reader `broadcasts`, the result may have a size of 1 where the shape only repeats it."""
+    ways = (_repeated(way, layout, tuple(shape), broadcasts) for way in selected(tensor, layout))
+    return min(ways, key=lambda way: width(way.text))
+
+
+def _repeated(tensor: Tensor, layout: Layout, shape: Shape, broadcasts: bool) -> Tensor:
     if not layout.repeats:
         return reshaped(tensor, shape)
     dimensions = split(layout, shape)
     if dimensions is None or any(len(set(dimension.pattern)) > 1 for dimension in dimensions):
-        dimensions = [Layout((run,)) for run in layout.runs]
+        # A dimension that both moves and repeats is made of its runs.
+        dimensions = [Layout((run,)) for each in dimensions or [layout] for run in each.runs]
     small = [moving(dimension).size for dimension in dimensions]
     full = [dimension.size for dimension in dimensions]
     if tuple(small) != (1,) * (len(small) - len(tensor.shape)) + tensor.shape:
         tensor = reshaped(tensor, small)
-    return reshaped(tensor.call("expand", full, full), shape)
+    return tensor if broadcasts and tuple(full) == shape else reshaped(tensor.call("expand", full, full), shape)
 
 
-def _selected(tensor: Tensor, layout: Layout) -> Tensor:
-    """The layout's elements without its repeats, in its order and in any shape."""
+def selected(tensor: Tensor, layout: Layout) -> list[Tensor]:
+    """Ways to take the layout's elements without its repeats, in its order and in any shape."""
     if moving(layout) == dense(math.prod(tensor.shape)):
-        return tensor
-    found, flat = box(tensor.shape, layout), box([math.prod(tensor.shape)], layout)
-    if flat and found and len(flat[2]) < len(found[2]) and math.prod(flat[0]) == moving(layout).size:
-        found = flat  # rather than move dimensions one by one that stay together
-    if found is None:
+        return [tensor]
+    boxes = [box(tensor.shape, layout), box([math.prod(tensor.shape)], layout)]
+    if boxes[0] is None:
         raise CannotRewrite("the rewriter has no rule for a view whose strides do not nest")
-    shape, starts, pieces = found
+    # Flattening first spares a whole tensor from moving dimensions one by one that stay together.
+    whole = moving(layout).size == math.prod(tensor.shape)
+    return [_sliced(tensor, *found) for found in boxes[: 1 + whole] if found]
+
+
+def _sliced(tensor: Tensor, shape: Shape, starts: list[int], pieces: list[Piece]) -> Tensor:
     walk = {piece.dimension: piece for piece in pieces if piece.dimension is not None}
     indices = []
     for dimension, (start, size) in enumerate(zip(starts, shape, strict=True)):
         if dimension not in walk:
-            indices.append(tensor.number(start) if start == 0 or start < size - 1 else "-1")
+            indices.append(tensor.number(start) if start < size - 1 or not isinstance(size, Size) else "-1")
             continue
         _, extent, step = walk[dimension]
         stop = start + extent * step
         short = stop < size or (step > 1 and branches(formula_of(size - stop)))  # as it may be at other sizes
+        if short and step == 1 and isinstance(size, Size) and formula_of(size - stop).expand().is_number:
+            stop = int(stop - size)
         ends = [start or None, stop if short else None, *([step] if step > 1 else [])]
         indices.append(":".join("" if end is None else tensor.number(end) for end in ends))
+    if len(indices) > 2 and set(indices[:-1]) == {":"} != set(indices):
+        indices[:-1] = ["..."]
     while indices and indices[-1] == ":":
         indices.pop()
     tensor, kept = reshaped(tensor, shape), sorted(walk)

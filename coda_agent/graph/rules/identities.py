@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from coda_agent.graph.algebra import apply, constant, narrowed, opened, reduce, view
-from coda_agent.graph.nodes import Map, Node, Reduce, is_number, reductions_in, unviewed
+from coda_agent.graph.nodes import Map, Node, Pick, Reduce, is_broadcast, is_number, reductions_in, unviewed
 
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg"}
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg", ast.Invert: "not"}
 _REDUCTIONS = {"sum", "mean", "max", "min", "var", "logsumexp"}
 
 
@@ -47,6 +47,16 @@ def _x_is_a_count(match: Match) -> bool:
     return isinstance(x, Reduce) and x.op == "sum" and opened(x.args[0])[0] == "float"
 
 
+def _x_is_not_picked(match: Match) -> bool:
+    """A picked log-probability is about to become a difference, which takes the sign."""
+    return not isinstance(match.names["x"], Pick)
+
+
+def _y_is_not_repeated(match: Match) -> bool:
+    """Otherwise one division serves many elements."""
+    return not is_broadcast(match.names["y"])
+
+
 def _y_is_a_sum_of_exponentials(match: Match) -> bool:
     y = unviewed(match.names["y"])
     return isinstance(y, Reduce) and y.op == "sumexp"
@@ -70,6 +80,18 @@ IDENTITIES = (
     Identity("(x - m) + m", "x"),
     Identity("m + (x - m)", "x"),
     Identity("-(x - y)", "y - x"),
+    Identity("-x + y", "y - x"),
+    Identity("-x - y", "-(x + y)"),
+    Identity("-x * y", "-(x * y)"),
+    Identity("x * -y", "-(x * y)"),
+    Identity("-x / y", "-(x / y)"),
+    Identity("sum(-x)", "-sum(x)", _x_is_not_picked),
+    Identity("mean(-x)", "-mean(x)", _x_is_not_picked),
+    Identity("where(~c, x, y)", "where(c, y, x)"),
+    Identity("~eq(x, y)", "ne(x, y)"),
+    Identity("~ne(x, y)", "eq(x, y)"),
+    Identity("x * (1 / y)", "x / y", _y_is_not_repeated),
+    Identity("1 / y * x", "x / y", _y_is_not_repeated),
     Identity("-where(c, 0.0, x)", "where(c, 0.0, -x)"),
     Identity("float(int(x))", "x", _x_is_a_count),
     Identity("1 / sqrt(x)", "rsqrt(x)"),

@@ -8,7 +8,20 @@ import torch
 
 from coda_agent.graph.algebra import apply, constant, fold, narrowed, opened, ranked, rebuilt, reduce, view
 from coda_agent.graph.layout import Layout, moving, spreading
-from coda_agent.graph.nodes import POSITIONS, Iota, Node, Pick, Reduce, Top, is_number, reductions_in, unviewed, walk
+from coda_agent.graph.nodes import (
+    POSITIONS,
+    Iota,
+    Node,
+    Pick,
+    Reduce,
+    Statistic,
+    Top,
+    is_broadcast,
+    is_number,
+    reductions_in,
+    unviewed,
+    walk,
+)
 from coda_agent.graph.rules.identities import simplify
 
 MAX_TERMS = 6
@@ -96,13 +109,24 @@ def rank_early(node: Node) -> Node | None:
     else:
         return None
 
-    def top(value: Node) -> Node:
+    @functools.cache
+    def shifted(value: Node) -> tuple[Node, Node]:
+        """The value as a sum: what varies along a row, and a statistic of the row."""
         op, args = opened(value)
-        shift = narrowed(args[1], spread) if op in ("add", "sub") else None
-        if not waits(value) or not (shift or op in _INCREASING):
+        if reductions_in(value) and (shift := narrowed(value, spread)):
+            return constant(0, value.size), shift
+        if reductions_in(value) and op in ("add", "sub"):
+            rests, shifts = zip(*map(shifted, args), strict=True)
+            return apply(op, *rests), apply(op, *shifts)
+        return value, constant(0, moving(spread).size)
+
+    def top(value: Node) -> Node:
+        (op, args), (rest, shift) = opened(value), shifted(value)
+        if op in _INCREASING and waits(value):
+            return top(args[0]) if node.kind == torch.int64 else apply(op, top(args[0]))
+        if is_number(shift, 0) or is_broadcast(rest):
             return rebuilt(node, [value])
-        best = top(args[0])
-        return best if node.kind == torch.int64 else apply(op, best, *([view(shift, each)] if shift else []))
+        return top(rest) if node.kind == torch.int64 else apply("add", top(rest), view(shift, each))
 
     return top(node.args[0]) if node.args[0].kind == torch.float32 else None
 
@@ -133,16 +157,20 @@ def pick_early(node: Node) -> Node | None:
             return small
         if op and (needs_a_pass(value) or follows_the_ranking(value)):
             return simplify(apply(op, *map(picked, args)))
-        if not any(isinstance(source, Iota) for source in walk([labels])):
+        if not any(isinstance(leaf, Iota) for leaf in walk([labels], _unless_a_statistic)):
             return Pick(node.size, (value, labels), node.ignore)
         # Labels such as an `arange` are in no tensor, but a block can work them out.
         chosen = apply("eq", view(Iota(shape[1], ()), by_column), view(labels, by_row))
         return reduce("sum", apply("where", chosen, value, 0.0), by_row)
 
     result = picked(scores)
-    if source and node.ignore < 0:  # no index is negative
+    if result is node or node.ignore is None or (source and node.ignore < 0):  # no index is negative
         return result
-    return None if result is node else apply("where", apply("eq", labels, node.ignore), 0.0, result)
+    return apply("where", apply("eq", labels, node.ignore), 0.0, result)
+
+
+def _unless_a_statistic(node: Node) -> tuple[Node, ...]:
+    return () if isinstance(node, Statistic) else node.args
 
 
 def reduce_early(node: Node) -> Node | None:

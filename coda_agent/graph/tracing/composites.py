@@ -136,6 +136,11 @@ def _round(x: Tensor) -> Tensor:
     return torch.where(nearest - x == 0.5, nearest - nearest % 2, nearest).to(x.dtype)
 
 
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    gap = torch.where(a == b, 0.0, (a.float() - b.float()).abs())  # which for two equal infinities is not NaN
+    return (torch.maximum(a, b) + torch.nn.functional.softplus(-gap)).to(torch.result_type(a, b))
+
+
 def _complex(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
@@ -171,6 +176,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "_adaptive_avg_pool2d": functools.partial(_adaptive, _avg_pool),
     "adaptive_max_pool2d": functools.partial(_adaptive, _max_pool),
     "log_sigmoid_forward": lambda x: (-torch.nn.functional.softplus(-x), x.new_empty(0)),
+    "log_sigmoid_backward": lambda grad, x, _: grad * torch.sigmoid(-x),
+    "logaddexp": _log_add_exp,
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
     "index_put": _index_put,
     "scatter": _scatter,

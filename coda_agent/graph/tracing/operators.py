@@ -24,6 +24,7 @@ from coda_agent.graph.nodes import (
     Top,
     Unknown,
     as_float,
+    reductions_in,
     unviewed,
 )
 from coda_agent.primitives.ir import FP8_DTYPES
@@ -50,9 +51,6 @@ class Array(Result):
 
 Value = Array | bool | int | float
 Dimensions = int | Sequence[int] | None
-
-# The label that `pick` ignores unless told otherwise. As an index it is an error, so a gather loses nothing by it.
-NO_LABEL = -100
 
 HALVES = {torch.bfloat16, torch.float16}
 _EIGHT_BITS = {dtype: name for name, dtype in FP8_DTYPES.items()}
@@ -197,7 +195,7 @@ def _gather(out: Result, x: Array, dim: int, index: Array, **options: Any) -> No
     if list(index.shape) != wanted:
         raise CannotRewrite("a `gather` from only some of the rows")
     rows = view(_moved(x, dim, -1), spreading((out.size // each, each, x.shape[dim]), (True, False, True)))
-    return _moved_back(Pick(out.size, (rows, _moved(index, dim, -1)), NO_LABEL), out, dim)
+    return _moved_back(Pick(out.size, (rows, _moved(index, dim, -1)), None), out, dim)
 
 
 def _index(out: Result, x: Array, indices: Sequence[Array | None]) -> Node:
@@ -208,13 +206,17 @@ def _index(out: Result, x: Array, indices: Sequence[Array | None]) -> Node:
     if [index.shape for index in given] == [(rows,)] * len(x.shape) == [(rows,)] * 2 and given[0].node is Iota(
         rows, ()
     ):
-        return Pick(rows, (x.node, given[1].node), NO_LABEL)
+        return Pick(rows, (x.node, given[1].node), None)
     raise CannotRewrite("indexing other than `table[positions]` or `x[arange(rows), labels]`")
 
 
 def _lookup(out: Result, table: Array, positions: Array, *_: Any) -> Node:
     if isinstance(positions.node, Iota):
         return view(table.node, strided([(out.size, 1)]))
+    if len(table.shape) > 2 and reductions_in(positions.node):  # which would copy a matrix for each token
+        raise CannotRewrite(
+            "experts that a `topk` or `argmax` chooses: make their ids an input, with `values: {experts: E}`"
+        )
     return Lookup(out.size, (table.node, positions.node))
 
 

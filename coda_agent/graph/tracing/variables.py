@@ -65,6 +65,7 @@ class Variables(Symbols):
         questions.asked = self._asked
         super().__init__(sizes, questions)
         self.primes, self.scope = {symbol(name): prime for name, prime in sizes.items()}, scope
+        self.named: dict[str, sympy.Expr] = {name: symbol(name) for name in sizes}  # what a program may call each
         self.path: dict[sympy.Basic, bool] = {}
         self.conditions: list[sympy.Basic] = []
         self.assumed: dict[sympy.Basic, str] = {}
