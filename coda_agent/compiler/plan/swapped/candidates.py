@@ -21,7 +21,8 @@ SPLITS = (1, 2, 4, 8)  # a cluster has at most 8 programs
 MAX_SCRATCH_BYTES = 2**25  # the shares of a split K should stay in the L2 cache
 ACCUMULATOR_REGISTERS = 128
 RESERVED_SHARED_BYTES = 2048
-FED_TILE, FED_STAGES = (128, 256), 8  # its tokens, and the columns of all its accumulators
+# With a producer: the tokens, the columns of all accumulators, the step of K and the stages. A step of 64 is slower.
+FED_TILING = 128, 256, 128, 4
 # The columns of all a tile's accumulators, the step of K, the stages and the warps: by whether the weights are
 # quantized, and whether a tile has few tokens.
 TILINGS = {
@@ -49,12 +50,12 @@ def swapped_plans(work: Workload) -> list[Plan]:
 
 def _with_producer(work: Workload) -> Plan | None:
     """The plan for a quantized product that is bound by the tensor cores, if this is one."""
-    block, (tokens, columns) = work.block, FED_TILE
+    block, (tokens, columns, step, stages) = work.block, FED_TILING
     tile_n = columns // padded(block.accumulator_count)
     one_loop = not work.experts and [len(loop.packed) for loop in work.loops] == [block.accumulator_count]
     if not one_loop or work.size_class < tokens or tile_n < max(work.placement.least_chunk, 2 * BLOCK):
         return None
-    plan = Plan("hopper", tokens, tile_n, BLOCK, tile_n, FED_STAGES, warps=8, swapped=True, fed=True)
+    plan = Plan("hopper", tokens, tile_n, step, tile_n, stages, warps=8, swapped=True, fed=True)
     room = (work.target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(work, plan)
     return replace(plan, stages=min(plan.stages, room))
 
