@@ -189,6 +189,7 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
 
     def compute(views: Sequence[View]) -> None:
         for jobs in vectors.rounds(views, done):
+            done.update(jobs := [*jobs, *vectors.riders(jobs, wanted, memory, done)])
             kernel = vectors.emit(jobs, memory, target)
             line = vectors.value_of(jobs[0]).line
             add(Launch(line, "vector", "portable", kernel, traffic.of(kernel), torch.float32))

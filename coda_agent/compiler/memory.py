@@ -135,6 +135,7 @@ class Memory:
         self.allocations: list[tuple[Shape, torch.dtype]] = []
         self.slots: dict[Buffer, int] = {}
         self.partials: dict[Reduction, Strided] = {}  # where each has been left so far: [fields, parts, results]
+        self.runs: dict[Strided, int] = {}  # the columns of each part, where some groups have fewer parts than others
         self.copies: list[Copy] = []  # that the views found so far need, for the caller to launch and clear
         self.unsorted: list[Route] = []  # likewise
         self.unaligned: list[tuple[Strided, Strided]] = []  # likewise: an operand, and where it is to be copied

@@ -49,6 +49,31 @@ def groups(x, SPAN: tl.constexpr):
 
 
 @triton.jit
+def wrapped(index, span):
+    """`index % span`, for an index below twice the span."""
+    return tl.where(index < span, index, index - span)
+
+
+@triton.jit
+def places(runs, RUN: tl.constexpr, span, parts, width):
+    """Where a run of columns leaves its partials, if a group has room for so many `parts`.
+
+    Gives the place in the group of the run's first column, the next group's first place, and whether it reaches that.
+    """
+    first = runs * RUN
+    group = first // span
+    reaches = span - (first - group * span) < tl.minimum(width - first, RUN)
+    return group * parts + runs - group * span // RUN, (group + 1) * parts, reaches
+
+
+@triton.jit
+def parts_written(results, RUN: tl.constexpr, span, width):
+    """How many runs of columns meet each group, where `results` numbers the groups of all rows."""
+    first = results % ((width - 1) // span + 1) * span
+    return (first + tl.minimum(span, width - first) - 1) // RUN - first // RUN + 1
+
+
+@triton.jit
 def spread(statistic, wide):
     """Repeat each group's statistic over the lanes that the group has in `wide`."""
     members = groups(wide, wide.shape[1] // statistic.shape[1])

@@ -22,7 +22,7 @@ Job = Buffer | Reduction
 WARPS = 8
 TILE = 8192  # the partials that one program has on their way at once
 FEW_PARTS = 32
-FEW_WORDS = 4  # of one partial; larger ones are loaded fewer at a time, to fit in registers
+FEW_WORDS = 4  # of fields in all; with more, fewer parts are loaded at once, to fit in registers
 SECTOR = 8  # partials in the 32 bytes that L2 serves at once
 PROGRAMS = 128  # about one for each multiprocessor
 LONG = 2**18  # plain arithmetic on so many entries gives each thread several, and still fills the GPU
@@ -59,6 +59,18 @@ def rounds(views: Sequence[View], done: set[Job]) -> Iterator[list[Job]]:
         yield ready
         done.update(ready)
         sorter.done(*ready)
+
+
+def riders(jobs: Sequence[Job], views: Sequence[View], memory: Memory, done: set[Job]) -> list[Job]:
+    """Vectors that are wanted later, but need only partials that these jobs finish, such as a top-k's indices."""
+
+    def sources(*some: Job) -> set[Strided | None]:
+        leaves = [node for node in _nodes_of(*some) if node.op in (ir.READ, ir.REDUCED)]
+        return {memory.partials.get(node.attribute) if node.op is ir.REDUCED else None for node in leaves}
+
+    finished = sources(*jobs) - {None}
+    later = dict.fromkeys(view.buffer for view in views if view.buffer.computed)
+    return [job for job in later if job not in done and job not in jobs and set() < sources(job) <= finished]
 
 
 def emit(jobs: Sequence[Job], memory: Memory, target: Target) -> Emitted:
@@ -166,9 +178,10 @@ class _Section:
 
     def depth(self, tensor: Strided) -> int:
         """How many parts of some partials are loaded at once."""
-        statistic = self.reductions[tensor].statistic
-        lanes, words = self.lanes // padded(math.prod(statistic.shape)), traits_of(statistic).words
-        return min(padded(max(tensor.shape[1], 1)), TILE // lanes // (padded(words) if words > FEW_WORDS else 1))
+        lanes = self.lanes // padded(math.prod(self.reductions[tensor].statistic.shape))
+        words = sum(each.shape[0] for each in self.reductions)
+        most = TILE // lanes // (padded(words) // 2 if words > FEW_WORDS else 1)
+        return max(min(padded(max(tensor.shape[1], 1)), most), 1)
 
     def count(self, tensor: Strided) -> str:
         return self.parameters.size(f"{self.parameters.pointer('partials', tensor)}_count", tensor.shape[1])
@@ -179,11 +192,13 @@ class _Section:
         parts, results = f"({first} + tl.arange(0, {self.depth(tensor)}))[:, None]", f"{self.index}{suffix}[None, :]"
         address = self.parameters.address("partials", tensor, None, parts, results, aligned=False)
         mask = f"({parts} < {self.count(tensor)}) & {self.inside}{suffix}[None, :]"
-        width, span = reduction.value.width or 0, reduction.span
-        if reduction.axis == "group" and width % span:  # each row's last group has fewer parts
-            groups = self.parameters.size(f"{name}_groups", ceil_div(width, span))
-            fewer = self.parameters.size(f"{name}_fewer", ceil_div(width % span * tensor.shape[1], span))
-            mask += f" & (({results} % {groups} < {groups} - 1) | ({parts} < {fewer}))"
+        if run := self.memory.runs.get(tensor):
+            width = reduction.value.width or 0
+            sizes = [
+                self.parameters.size(f"{name}_span", min(reduction.span, width)),
+                self.parameters.size(f"{name}_width", width),
+            ]
+            mask += f" & ({parts} < tiles.parts_written({results}, {run}, {', '.join(sizes)}))"
         return partials.load(reduction.statistic, address, field, mask)
 
     def fold(self, code: Code, tensor: Strided, running: str) -> str:

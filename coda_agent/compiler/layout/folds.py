@@ -4,6 +4,7 @@ Each thread first folds what it holds. Then each round gives it one more bit of 
 other, and it folds again. So every round has half as many values to shuffle as the one before.
 """
 
+import math
 from dataclasses import dataclass
 
 from coda_agent.compiler.layout.costs import Means, Route
@@ -46,6 +47,12 @@ def plan_fold(layout: Layout, axis: int, fields: int) -> Fold:
         for bit in taken:
             target = target.traded(bit, max((spare for spare in target.registers if not spare[axis]), default=SAME))
         rounds.append(Route((source, target)))
+
+
+def group_run(span: int, lanes: int, period: int = 1) -> int:
+    """How many of a chunk's lanes fold into one partial of a group. A run that may straddle two groups folds twice."""
+    within, straddling = math.gcd(span, lanes, period if period > 1 else 0), min(lanes, 1 << span.bit_length() - 1)
+    return straddling if period == 1 and straddling > 2 * within else within
 
 
 def suits_triton(layout: Layout, span: int) -> bool:

@@ -5,14 +5,13 @@ there they spread backward. Where two layouts meet, the cheaper conversion is ma
 to a layout is a `LayoutRule`, which stands beside that node's lowering.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.layout.copies import Addressing, Copy, through_pointers, through_shared
 from coda_agent.compiler.layout.costs import Route, cheapest_route
-from coda_agent.compiler.layout.folds import Fold, plan_fold, suits_triton
+from coda_agent.compiler.layout.folds import Fold, group_run, plan_fold, suits_triton
 from coda_agent.compiler.layout.registers import COLUMN, ROW, Anchor, Layout
 from coda_agent.compiler.memory import Memory
 from coda_agent.primitives import ir
@@ -161,7 +160,7 @@ class Inference:
         value, statistic = reduction.value, reduction.statistic.name
         layout = self.held[value]
         if reduction.axis == "group":
-            span = math.gcd(reduction.span, layout.columns)
+            span = group_run(reduction.span, layout.columns)
             layout = self.foldable(value, layout, span)
             self.held[reduction], self.found.taken[reduction] = layout.folded(span), layout
         else:

@@ -1,12 +1,12 @@
 """An epilogue's reductions. Those that cross tiles end in partials, which `vectors.py` finishes."""
 
-import math
 from collections.abc import Sequence
 
 from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.emit import partials
 from coda_agent.compiler.emit.epilogue.writer import Epilogue, Frame, Value
 from coda_agent.compiler.emit.partials import step
+from coda_agent.compiler.layout.folds import group_run
 from coda_agent.compiler.plan.sharing import Family, computed
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Node, Reduction, Statistic
@@ -29,21 +29,37 @@ def reduce(epilogue: Epilogue, family: Family) -> None:
     epilogue.memory.partials |= {member: epilogue.memory.partials[server] for member, server in family.items()}
 
 
-def fold_groups(epilogue: Epilogue, statistic: Statistic, values: Sequence[Value], run: int, span: int) -> str:
-    """The fields of each `run` of lanes, which lies within one group of `span` columns."""
+def fold_groups(
+    epilogue: Epilogue, statistic: Statistic, values: Sequence[Value], run: int, span: int, chosen: str = ""
+) -> str:
+    """The fields of each `run` of lanes, whose `chosen` lanes, or else all, lie within one group of `span` columns."""
     frame = values[0].frame
 
     def in_runs(expression: str) -> str:
         return f"tiles.groups({epilogue.fill(expression, frame)}, {run})"
 
-    def positions() -> str:
-        divisor = span if span <= MAX_SPAN else epilogue.parameters.add(("span", span), "span", "i32", span)
-        return in_runs(f"({epilogue.columns(frame)} % {divisor})[None, :]")
-
     idle = frame.lanes.period > 1 or epilogue.placement.width_of(frame.lanes) % run
-    mask = in_runs(epilogue.mask(frame, False, True)) if idle else None
-    fields = partials.fields_of(statistic, [f"tiles.groups({value.name}, {run})" for value in values], positions, mask)
+    mask = " & ".join(filter(None, [chosen, idle and epilogue.mask(frame, False, True)]))
+    operands = [f"tiles.groups({value.name}, {run})" for value in values]
+    fields = partials.fields_of(
+        statistic, operands, lambda: in_runs(_in_group(epilogue, frame, span)), in_runs(mask) if mask else None
+    )
     return epilogue.name(epilogue.body, "fields", step(statistic, "fold", fields, 2))
+
+
+def _span(epilogue: Epilogue, frame: Frame, span: int) -> str:
+    """A group's width. One too wide to have its statistic at once arrives as a parameter."""
+    columns = min(span, epilogue.placement.width_of(frame.lanes))
+    return str(span) if span <= MAX_SPAN else epilogue.parameters.add(("span", columns), "span", "i32", columns)
+
+
+def _in_group(epilogue: Epilogue, frame: Frame, span: int) -> str:
+    """The position of each lane's column within its group."""
+    divisor, count = _span(epilogue, frame, span), epilogue.count(frame)
+    within = f"{epilogue.columns(frame)} % {divisor}"
+    if span > max(count, MAX_SPAN) and frame.lanes.period == 1:  # one division for the chunk, and none for each lane
+        within = f"tiles.wrapped(strip * {count} % {divisor} + {epilogue.lanes(frame)}, {divisor})"
+    return epilogue.name(epilogue.body, "within", f"({within})[None, :]")
 
 
 def _fold_chunk(epilogue: Epilogue, reduction: Reduction, masked: bool) -> str:
@@ -64,11 +80,12 @@ def _along_rows(epilogue: Epilogue, reductions: Sequence[Reduction]) -> list[Val
     body, frame, line = epilogue.body, epilogue.whole(reductions[0].value).frame, reductions[0].value.line
     masked = [_fold_chunk(epilogue, reduction, True) for reduction in reductions]
     in_chunks = epilogue.plan.chunk < epilogue.plan.tile_n
-    # A branch makes every value wait in fp32, which spills where much else goes on.
     traits = [traits_of(reduction.statistic) for reduction in reductions]
+    # A branch makes every value wait in fp32, which spills where much else goes on.
     dominant = any(each.sfu for each in traits) or not epilogue.block.stores
     # LLVM would join the two sides of a search at its comparisons, of which there are more than predicate registers.
-    if dominant and not any(each.positions for each in traits) and epilogue.ragged and frame.lanes.period == 1 and in_chunks:
+    searches = any(each.positions for each in traits)
+    if dominant and not searches and epilogue.ragged and frame.lanes.period == 1 and in_chunks:
         # Only chunks at the edge pay for the mask, which is two instructions an element.
         names = [epilogue.parameters.fresh("fields") for _ in reductions]
         unmasked = [_fold_chunk(epilogue, reduction, False) for reduction in reductions]
@@ -105,21 +122,32 @@ def _down_columns(epilogue: Epilogue, reduction: Reduction) -> None:
 
 
 def _within_groups(epilogue: Epilogue, reduction: Reduction) -> None:
-    """Groups of any width: fold the widest runs of lanes that lie within one group, and leave those as partials."""
+    """Groups of any width: each run of lanes leaves a partial, and a second one if a new group starts inside it."""
     values = [epilogue.convert(epilogue.whole(node), epilogue.layout_for(reduction)) for node in reduction.operands]
-    lanes, statistic, span = values[0].frame.lanes, reduction.statistic, reduction.span
-    run = math.gcd(span, epilogue.count(values[0].frame), lanes.period if lanes.period > 1 else 0)
-    frame = Frame(Lanes(lanes.scale / run, max(lanes.period // run, 1)), epilogue.layout_of(reduction))
-    fields = epilogue.settled_fields(fold_groups(epilogue, statistic, values, run, span), frame.layout)
-    groups, parts = ceil_div(reduction.value.width or 0, span), span // run
+    wide, span, width, body = values[0].frame, reduction.span, reduction.value.width or 0, epilogue.body
+    run = group_run(span, epilogue.count(wide), wide.lanes.period)
+    frame = Frame(Lanes(wide.lanes.scale / run, max(wide.lanes.period // run, 1)), epilogue.layout_of(reduction))
+    groups, parts = ceil_div(width, span), ceil_div(span - 1, run) + 1 if span % run else span // run
     tensor = partials.allocate(epilogue.memory, reduction, parts, epilogue.block.rows * groups, parts_last=True)
     pointer, field = partials.pointer(tensor, epilogue.parameters)
-    rows, width, columns = epilogue.rows(frame), epilogue.width(frame), epilogue.columns(frame)
-    if (reduction.value.width or 0) % span:  # a short group has room for all its parts, and leaves some unwritten
-        width = epilogue.parameters.stride(f"{pointer}_row", groups * parts, aligned=False)
-    address = f"{pointer} + {rows}[:, None].to(tl.int64) * {width} + {columns}[None, :]"
-    stored = f"statistics.store_fields({address}, {fields}, {field}, {epilogue.mask(frame, True, True)})"
-    epilogue.body.add(stored, reduction.value.line)
+    runs, pitch = epilogue.columns(frame), epilogue.width(frame)
+    if span % run or width % span:  # some groups then leave some of their parts unwritten
+        epilogue.memory.runs[tensor] = run
+        pitch = epilogue.parameters.stride(f"{pointer}_row", groups * parts, aligned=False)
+
+    def leave(place: str, chosen: str = "", where: str = "") -> None:
+        fields = fold_groups(epilogue, reduction.statistic, values, run, span, chosen)
+        address = f"{pointer} + {epilogue.rows(frame)}[:, None].to(tl.int64) * {pitch} + {place}[None, :]"
+        settled, mask = epilogue.settled_fields(fields, frame.layout), epilogue.mask(frame, True, True) + where
+        body.add(f"statistics.store_fields({address}, {settled}, {field}, {mask})", reduction.value.line)
+
+    if not span % run:
+        return leave(runs)
+    sizes = f"{_span(epilogue, wide, span)}, {epilogue.parameters.size(f'{pointer}_parts', parts)}"
+    places = epilogue.name(body, "places", f"tiles.places({runs}, {run}, {sizes}, {epilogue.width(wide)})")
+    early = f"({_in_group(epilogue, wide, span)} >= ({epilogue.lanes(wide)} % {run})[None, :])"
+    leave(f"{places}[0]", early)
+    leave(f"{places}[1]", f"~{early}", f" & {places}[2][None, :]")
 
 
 def _picked(epilogue: Epilogue, reduction: Reduction) -> tuple[Node, Node] | None:
