@@ -110,9 +110,10 @@ def _dropout(build: Builder, x: Any, p: Any, seed: Any) -> Node:
         hint = "Pass the seed's tensor itself."
         raise Misuse(f"a seed is one integer, but {{it}} is {describe(seed)}", hint, seed)
     if isinstance(type := build.operand(x).type, Vector):
-        key = build.align([x, build.memory(seed).then("reshape", ()) if given.shape else seed])[1]
-        after = key.type.after if isinstance(key.type, Vector) else -1
-        mask = build.node(KEPT, (key, rate), Vector("bool", type.shape, after), type.shape)
+        if isinstance(given.type, Vector):
+            given = build.load(build.memory(seed).then("reshape", ()).then("expand", type.shape), build.operand)
+        after = given.type.after if isinstance(given.type, Vector) else -1
+        mask = build.node(KEPT, (given, rate), Vector("bool", type.shape, after), type.shape)
     else:
         x = build.whole_tile(x, "dropout")
         shape = (build.block("dropout").rows, x.width)

@@ -99,6 +99,34 @@ def span(start: int, stop: int, step: int) -> int:
     return (length + step - 1) // step
 
 
+def solve(
+    given: Mapping[sympy.Symbol, sympy.Expr], stated: Mapping[sympy.Symbol, int] = {}
+) -> tuple[dict[sympy.Symbol, sympy.Expr], list[sympy.Symbol]]:
+    """Each name in terms of the `given` symbols, read off the simplest formula that has it; and the symbols not used.
+
+    Where every formula has several unknown names, one that is `stated` takes that value.
+    """
+    known: dict[sympy.Symbol, sympy.Expr] = {}
+    pending, unused = list(given), []
+
+    def unknowns(one: sympy.Symbol) -> list[sympy.Symbol]:
+        return sorted(given[one].xreplace(known).free_symbols - given.keys(), key=str)
+
+    while pending:
+        simplest = min(pending, key=lambda one: (len(unknowns(one)), sympy.count_ops(given[one])))
+        names = unknowns(simplest)
+        if names[1:] and (name := next((name for name in names if name in stated), None)):
+            value = sympy.Integer(stated[name])
+        else:
+            pending.remove(simplest)
+            name, value = sympy.solve_linear(simplest, given[simplest].xreplace(known), names) if names else (None, 0)
+            if name not in names:
+                unused.append(simplest)
+                continue
+        known = {other: formula.xreplace({name: value}) for other, formula in known.items()} | {name: value}
+    return known, unused
+
+
 _INFIX = {FloorDiv: "//", PythonMod: "%", Mod: "%", sympy.Mod: "%", sympy.And: "&", sympy.Or: "|"}
 _CALLS = {Min: "minimum", Max: "maximum", sympy.Min: "minimum", sympy.Max: "maximum"}
 

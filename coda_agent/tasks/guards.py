@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import sympy
 
 from coda_agent.primitives.ir import DTYPES
-from coda_agent.primitives.sizes import spell, symbol
+from coda_agent.primitives.sizes import solve, spell, symbol
 from coda_agent.tasks.inputs import ScalarInput
 from coda_agent.tasks.model import Task
 from coda_agent.tasks.sizes import Size
@@ -43,18 +43,20 @@ def _conditions(
     task: Task, inputs: Mapping[str, Sequence[Size] | None], unpinned: Collection[str]
 ) -> Iterator[tuple[str, str]]:
     texts: dict[sympy.Symbol, str] = {}
-    known: dict[sympy.Symbol, sympy.Expr] = {}  # each size name, in terms of the arguments
-    pending: list[tuple[sympy.Expr, sympy.Expr, str]] = []
+    formulas: dict[sympy.Symbol, sympy.Expr] = {}  # of each scalar argument, and then of each dimension
+    reasons: dict[sympy.Symbol, str] = {}
+    for name in (name for name, shape in inputs.items() if shape is None):
+        texts[given := sympy.Dummy(integer=True)] = name
+        formulas[given] = symbol(name)
     for name, shape in inputs.items():
         if shape is None:
-            texts[known.setdefault(symbol(name), sympy.Dummy(integer=True))] = name
             continue
         yield f"{name}.ndim == {len(shape)}", f"`{name}` must have {len(shape)} dimension{'s' * (len(shape) != 1)}"
         for axis, size in enumerate(shape):
             texts[given := sympy.Dummy(integer=True)] = f"{name}.shape[{axis}]"
-            pending.append((given, size.formula, f"`{name}` must have {size} in dimension {axis}"))
+            formulas[given], reasons[given] = size.formula, f"`{name}` must have {size} in dimension {axis}"
     pinned = {name: sorted(values) for name, values in task.pinned.items() if name not in unpinned}
-    left = _solve(pending, known, {symbol(name): values[0] for name, values in pinned.items() if len(values) == 1})
+    known, left = solve(formulas, {symbol(name): values[0] for name, values in pinned.items() if len(values) == 1})
 
     def whole(formula: sympy.Expr) -> bool:
         return formula.free_symbols <= texts.keys()
@@ -73,35 +75,7 @@ def _conditions(
             choices = [f"{spell(value, texts)} == {n}" for n in pinned[name]]
             condition = " | ".join(f"({choice})" for choice in choices) if choices[1:] else choices[0]
             yield condition, f"the program was checked only where {name} is {' or '.join(map(str, pinned[name]))}"
-    for given, formula, reason in left:
-        if whole(value := sympy.cancel(formula.xreplace(known))):
+    for given in left:
+        if whole(value := sympy.cancel(formulas[given].xreplace(known))):
             above, below = sympy.fraction(value)
-            yield f"{spell(given * below, texts)} == {spell(above, texts)}", reason
-
-
-def _solve(
-    pending: list[tuple[sympy.Expr, sympy.Expr, str]],
-    known: dict[sympy.Symbol, sympy.Expr],
-    pinned: dict[sympy.Symbol, int],
-) -> list[tuple[sympy.Expr, sympy.Expr, str]]:
-    """Reads each name off the simplest dimension that has it. Returns the dimensions that are left to compare."""
-    left, pending = [], list(pending)
-
-    def unknowns(formula: sympy.Expr) -> list[sympy.Symbol]:
-        names = (name for name in formula.xreplace(known).free_symbols if not isinstance(name, sympy.Dummy))
-        return sorted(names, key=str)
-
-    while pending:
-        given, formula, _ = equation = min(pending, key=lambda one: (len(unknowns(one[1])), sympy.count_ops(one[1])))
-        names = unknowns(formula)
-        if names[1:] and (stated := next((name for name in names if name in pinned), None)):
-            solution = {stated: sympy.Integer(pinned[stated])}
-        else:
-            pending.remove(equation)
-            name, value = sympy.solve_linear(given, formula.xreplace(known), names) if names else (None, None)
-            if name not in names:
-                left.append(equation)
-                continue
-            solution = {name: value}
-        known.update({name: value.xreplace(solution) for name, value in known.items()} | solution)
-    return left
+            yield f"{spell(given * below, texts)} == {spell(above, texts)}", reasons[given]

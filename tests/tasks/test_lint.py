@@ -14,7 +14,7 @@ def task_of(body, extra=""):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("return F.dropout(z, 0.1)", "different results"),
+        ("return F.dropout(z, 0.1)", "different results.*values: seed"),
         ("return z + 1e-3 * torch.randn_like(z)", "different results"),
         ("return z * 0", "a constant would pass"),
         ("return z.softmax(-1).sum(-1)", "a constant would pass"),

@@ -63,6 +63,7 @@ def test_a_change_of_meaning_changes_the_digest(old, new):
     [
         (edited("shapes:", "shape:"), 12, "unknown key `shape`.*did you mean `shapes`"),
         (edited("values:", "valeus:"), 5, "did you mean `values`"),
+        (edited("values: weight", "values: seed"), 5, "is a seed, so its type is int64"),
         (edited("weight", "wieght"), 5, "did you mean `weight`"),
         (edited("  eps:", "  x: bf16[M]\n  eps:"), 7, "`x` is repeated; it is also at line 4"),
         (PROJECTION + "name: again\n", 14, "`name` is repeated"),

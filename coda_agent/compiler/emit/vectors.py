@@ -158,7 +158,7 @@ class _Section:
     def locate(self, code: Code, program: str) -> None:
         index, inside, entries, run = self.index, self.inside, self.entries, padded(self.entries)
         code.add(f"{index} = {program} * {self.lanes} + tl.arange(0, {self.lanes})")
-        length = self.parameters.size(self.parameters.fresh("length"), self.length)
+        length = self.parameters.size(self.parameters.fresh("length"), self.length, aligned=self.lanes > 128)
         if entries < run:
             code.add(f"{index} = tiles.padded_columns(0, {index}, {length}, {entries}, {run})")
         code.add(f"{inside} = {index} < {length}")

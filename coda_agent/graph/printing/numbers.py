@@ -11,7 +11,7 @@ from torch.utils._sympy.functions import FloorDiv
 from coda_agent.graph.nodes import CannotRewrite, Real
 from coda_agent.graph.tracing.variables import Variables
 from coda_agent.primitives.ir import Described
-from coda_agent.primitives.sizes import Size, spell
+from coda_agent.primitives.sizes import Size, solve, spell
 
 
 class Numbers:
@@ -27,7 +27,7 @@ class Numbers:
         for text, number in numbers.items():
             if (formula := variables.formula_of(number).expand()).free_symbols:
                 self._given.setdefault(formula, sympy.Symbol(text, integer=isinstance(number, int) or None))
-        self._solved = _solved(self._given)
+        self._solved, _ = solve({text: formula for formula, text in self._given.items()})
 
     def __call__(self, number: bool | int | float) -> str:
         if isinstance(number, bool) or not math.isfinite(number):
@@ -72,15 +72,3 @@ class Numbers:
             if formula.is_integer and formula.is_polynomial():  # so its denominator divides exactly
                 return FloorDiv(*sympy.fraction(sympy.factor(expanded.xreplace(self._solved))))
         return formula.func(*map(self._by_arguments, formula.args)) if formula.args else formula
-
-
-def _solved(given: Mapping[sympy.Expr, sympy.Symbol]) -> dict[sympy.Symbol, sympy.Expr]:
-    """Reads each variable off the simplest argument or dimension that has it."""
-    solved: dict[sympy.Symbol, sympy.Expr] = {}
-    for formula in sorted(given, key=lambda formula: len(formula.free_symbols)):
-        rest = formula.xreplace(solved)
-        unknowns = sorted(rest.free_symbols - set(given.values()), key=str)
-        name, value = sympy.solve_linear(given[formula], rest, unknowns) if unknowns else (None, None)
-        if name in unknowns:
-            solved = {other: known.xreplace({name: value}) for other, known in solved.items()} | {name: value}
-    return solved
