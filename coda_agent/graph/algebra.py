@@ -148,6 +148,8 @@ def opened(node: Node) -> tuple[str, tuple[Node, ...]]:
 
 
 def reduce(op: str, node: Node, spread: Layout, correction: float = 0, *payload: Node) -> Node:
+    if spread.size > node.size:
+        return Reduce(moving(spread).size, (node, *payload), op, spread, correction)
     if not spread.repeats:
         if op in POSITIONS:
             return constant(0, node.size)

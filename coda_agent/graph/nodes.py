@@ -3,6 +3,7 @@
 Nodes are interned: two that are built alike are the same object. Build them with the functions in `algebra`.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -179,7 +180,8 @@ class Statistic(Node):
 class Reduce(Statistic):
     """`spread` would repeat the result over the argument: the runs that it repeats are the ones reduced.
 
-    An `expectation` has two arguments: the logits, and the values that their softmax weighs.
+    An `expectation` has two arguments: the logits, and the values that their softmax weighs. Where each row's last
+    group is short, `spread` is larger than the argument.
     """
 
     op: str
@@ -188,7 +190,7 @@ class Reduce(Statistic):
 
     @property
     def count(self) -> int:
-        return self.args[0].size // self.size
+        return math.prod(run.extent for run in self.spread.runs if not run.stride)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

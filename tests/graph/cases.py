@@ -450,6 +450,39 @@ RANKS = {
     ),
 }
 
+RAGGED = {
+    "ragged max pool": Case(1, "x; w; b", Z + "return F.max_pool1d(z[:, None], 4, ceil_mode=True)"),
+    "ragged average pool": Case(1, "x; w; b", Z + "return F.avg_pool1d(z[:, None], 16, ceil_mode=True)"),
+    "ragged scales, with the padding sliced off": Case(
+        1,
+        "x; w",
+        "z = F.pad(x @ w.T, (0, -len(w) % 32)).view(len(x), -1, 32)\nscale = z.abs().amax(-1, True) + 1\n"
+        "return (z / scale).flatten(1)[:, : len(w)], scale",
+    ),
+    "ragged norms with no product": Case(
+        1,
+        "res",
+        "n = res.shape[1]\npadded = F.pad(res, (0, (n + 63) // 64 * 64 - n))\n"
+        "return padded.unflatten(1, (-1, 64)).square().mean(-1).sqrt()",
+    ),
+    "ragged groups wider than a tile": Case(
+        2,
+        "x; w",
+        "z, extra = x @ w.T, (500 - len(w) % 500) % 500\n"
+        "lse = F.pad(z, (0, extra), value=-math.inf).unflatten(1, (-1, 500)).logsumexp(-1)\n"
+        "return z / lse.repeat_interleave(500, 1)[:, : len(w)]",
+    ),
+    "ragged groups padded where it counts": Case(
+        3, "x; w", "F.pad(x @ w.T - 9, (0, -len(w) % 32)).unflatten(1, (-1, 32)).amax(-1)"
+    ),
+    "ragged groups padded only if need be": Case(
+        1,
+        "x; w",
+        "z = (x @ w.T).relu()\nif extra := -len(w) % 32:\n    z = F.pad(z, (0, extra))\n"
+        "return z.view(len(x), -1, 32).sum(-1)",
+    ),
+}
+
 DROPOUT = {
     "two dropouts": Case(
         2, "xs; w; down; p; seed", "xs + dropout(dropout(F.gelu(xs @ w.T), p, seed) @ down.T, 0.25, seed + 1)"
@@ -474,5 +507,5 @@ BACKWARD = {
     "cross entropy": Case(3, "x; w; padded", "F.cross_entropy(x @ w.T, padded)", "gradients: [x, w]"),
 }
 
-CASES = PRODUCTS | MAPS | GATES | ROPE | NORMS | REDUCTIONS | EXPECTATIONS | RANKS | DROPOUT
+CASES = PRODUCTS | MAPS | GATES | ROPE | NORMS | REDUCTIONS | EXPECTATIONS | RANKS | RAGGED | DROPOUT
 CASES |= {f"backward of {n}": c for n, c in BACKWARD.items()}

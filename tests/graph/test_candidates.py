@@ -34,14 +34,11 @@ def assert_all_are_right(task, sources):
             torch.testing.assert_close(found.double(), wanted.double(), rtol=1e-6, atol=1e-8)
 
 
-EXTRA_BLOCKS = {"gemm_group_scale": 3}  # the rewriter does not see a short last group in a padded tensor
-
-
 @pytest.mark.parametrize("name", builtin_names())
 def test_a_built_in_task_takes_no_more_blocks_than_its_solution(name):
     task = load_task(name)
     sources = candidates(task)
-    assert blocks(task, sources[0]) <= blocks(task, builtin_solution(name)) + EXTRA_BLOCKS.get(name, 0)
+    assert blocks(task, sources[0]) <= blocks(task, builtin_solution(name))
     assert not any(map(blemishes, sources))
     assert_all_are_right(task, sources)
 

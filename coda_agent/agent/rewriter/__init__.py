@@ -78,7 +78,14 @@ def _searched(task: Task, near: Task, tracer: Trace) -> list[str]:
 def _programs(task: Task, freedom: Freedom, found: Traced, examples: Sequence[Sequence[Argument]]) -> list[str]:
     """An assumption that the evaluator's shapes break is dropped, if a trial shows the program right without it."""
     assumed, trials = found.variables.assumed, []
-    for shape in filter(None, (derive_shape(task, kind) for kind in ("small", "one_row", "ragged") if assumed)):
+    shapes = list(filter(None, (derive_shape(task, kind) for kind in ("small", "one_row", "ragged") if assumed)))
+    named = {str(name) for each in assumed for name in each.free_symbols}
+    timed = [
+        {**small, **{name: n for name, n in each.items() if name in named}}
+        for each in task.shapes
+        for small in shapes[:1]
+    ]
+    for shape in (*shapes, *timed):
         sizes = task.bind(shape)
         for values in sympy.solve([formula - sizes[name] for name, formula in freedom.sizes.items()], dict=True)[:1]:
             trials += [(shape, each, assumed[each]) for each in assumed if each.xreplace(values) is sympy.false]

@@ -187,6 +187,8 @@ class Scope:
         access = self.access(base, layout)
         if isinstance(base, Iota) and access:
             return Step("index", reads=(access,))
+        if isinstance(base, View) and access and (step := self._short_groups(base, access)):
+            return step
         if isinstance(base, Lookup) and base not in self.state.finished:
             return self._lookup(base, layout) or self._split(base, layout)
         if self._in_memory(base):
@@ -206,6 +208,18 @@ class Scope:
             return Step(*opened(view(base, layout)))
         part = part_of_concat(base, layout) if isinstance(base, Concat) else None
         return Step("same", (part,)) if isinstance(part, Concat) and self.state.can_join(part) else None
+
+    def _short_groups(self, repeated: View, access: Access) -> Step | None:
+        """For an entry that is repeated over each group, and then cut to a width that the groups do not divide."""
+        small, span, width = repeated.base, repeated.layout.runs[-1].extent, access.columns.size
+        if repeated.layout != spreading((small.size, span), (True, False)) or access.columns != dense(width):
+            return None
+        if access.offset or any(stride % span for _, stride in access.rows.runs):
+            return None
+        rows, groups = strided((n, stride // span) for n, stride in access.rows.runs), (width + span - 1) // span
+        if small.size == self.frame.rows * groups and any(map(self._is_ready, reductions_in(small))):
+            return Step("spread", (small,))
+        return Step("per_group", reads=(Access(small, rows, spreading((groups, span), (True, False)), 0),))
 
     def _halved(self, layout: Layout) -> tuple[Layout, int, int] | None:
         """The layout of which this takes one half of each head, the head's width, and which half it takes."""

@@ -92,9 +92,8 @@ class Loader:
             return call(name, [self.by_rows(access, broadcasts=True)])
         if name == "copy":
             return call("tile", [self.by_rows(access, access.columns)])
-        span = [self.listing.number(access.columns.size // across.size)] * (
-            name == "per_group" and access.columns.size != self.width
-        )
+        shared = name != "per_group" or access.columns.size == self.width
+        span = [] if shared else [self.listing.number(access.columns.runs[-1].extent)]
         if not any(access.rows.pattern):
             vector = viewed(self.listing.tensor(access.source), first_row, [across.size]).text
             return call(name, [vector if name == "per_group" else self.view(access, first_row, across.size), *span])

@@ -197,7 +197,10 @@ class _BlockPrinter:
             others = [other for other in self.block.nodes if other.size == node.size and other.depth]
             if not others:
                 raise CannotRewrite("the rewriter has no rule for an `arange` over part of a block's columns")
-            like = self._value(others[0])
+            self._value(others[0])
+            if self._can_be_named(others[0]):
+                self._bind(others[0])
+            like = self.texts[others[0]]
         terms = index(access.rows, "row_index()", self.number)
         terms += index(access.columns, f"column_index({like})", self.number)
         return f"({' + '.join([*terms, self.number(access.offset)] if access.offset or not terms else terms)})"

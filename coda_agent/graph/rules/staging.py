@@ -7,6 +7,7 @@ from collections.abc import Container
 from coda_agent.graph.algebra import apply, fold, reduce, rewrite, view
 from coda_agent.graph.layout import Layout, Run, compose, inverse, places, split, spread_of, spreading, strided
 from coda_agent.graph.nodes import Concat, Graph, Node, Reduce, rows_of
+from coda_agent.graph.rules.padding import is_padded
 
 _UNROLLED = 4  # no size that is free to vary is traced at so little
 _FOLDS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
@@ -25,7 +26,11 @@ def _stage(node: Node, vectors: Container[Node]) -> Node | None:
         return None
     value, pattern = node.args[0], node.spread.pattern
     adjacent = pattern == (_KEPT, _REDUCED)
-    if node.count <= _UNROLLED and node.op in _FOLDS and (not adjacent or isinstance(value, Concat)):
+    if (
+        node.count <= _UNROLLED
+        and node.op in _FOLDS
+        and (not adjacent or (isinstance(value, Concat) and not is_padded(value)))
+    ):
         return _unrolled(node)
     # A block with no product can choose its rows to suit. One with a product has the product's.
     shape = rows_of(value), value.size // rows_of(value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from coda_agent.graph.algebra import rewrite
 from coda_agent.graph.nodes import Graph, Narrow, Node
-from coda_agent.graph.rules import products, softmax, statistics
+from coda_agent.graph.rules import padding, products, softmax, statistics
 from coda_agent.graph.rules.identities import simplify
 from coda_agent.graph.rules.slices import slice_products
 from coda_agent.graph.rules.staging import stage_reductions
@@ -52,4 +52,6 @@ RULES = (
     # y - logsumexp(z) = (y - max(z)) - log(sumexp(z)), where a mask or a bias may put all of z far from 0.
     Rule(_at_each_node(softmax.subtract_maximum)),
     Rule(_at_each_node(simplify)),
+    # max(pad(z)) = max(z) for each group, and the like, where the padding only fills a last group and changes nothing.
+    Rule(_at_each_node(padding.drop_padding), optional=True),
 )

@@ -43,19 +43,30 @@ def _pooled(x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Se
     return x
 
 
+def _filled_out(x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], fill: float) -> Tensor:
+    """With its last windows made whole, for `ceil_mode`."""
+    if any(padding) or list(stride or kernel) != list(kernel):
+        raise CannotRewrite("pooling with `ceil_mode` whose windows overlap, leave gaps or are padded")
+    return torch.nn.functional.pad(x, [0, -x.shape[-1] % kernel[-1], 0, -x.shape[-2] % kernel[0]], value=fill)
+
+
 def _max_pool(
     x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
-    if max(dilation) > 1 or ceil_mode:
-        raise CannotRewrite("pooling with dilation or `ceil_mode`")
+    if max(dilation) > 1:
+        raise CannotRewrite("pooling with dilation")
+    x = _filled_out(x, kernel, stride, padding, -math.inf) if ceil_mode else x
     pooled = _pooled(x, kernel, stride, padding, largest=True)
     return pooled, torch.empty_like(pooled, dtype=torch.int64)
 
 
 def _avg_pool(x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> Tensor:
     ceil_mode, count_padding, divisor = list(options) + [False, True, None][len(options) :]
-    if ceil_mode or divisor or (any(padding) and not count_padding):
-        raise CannotRewrite("pooling with `ceil_mode`, or with a divisor other than the window's size")
+    if divisor or (any(padding) and not count_padding):
+        raise CannotRewrite("pooling with a divisor other than the window's size")
+    if ceil_mode:
+        filled = (_filled_out(part, kernel, stride, padding, 0.0) for part in (x.float(), torch.ones_like(x).float()))
+        return torch.div(*(_pooled(part, kernel, stride, padding, largest=False) for part in filled)).to(x.dtype)
     return _pooled(x, kernel, stride, padding, largest=False)
 
 

@@ -43,7 +43,6 @@ from coda_agent.primitives.tracing import is_composite
 _VIEWS_BY_ANOTHER_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _QUADRATIC = {"cumsum", "cumprod"}  # PyTorch decomposes a scan into a masked reduction for every element
 _SUBSCRIPTS = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-_TAKES = (torch.take_along_dim, torch.Tensor.take_along_dim)
 _FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 
 
@@ -82,7 +81,7 @@ class _NumbersAsTensors(TorchFunctionMode):
         if func in _SUBSCRIPTS:
             index = tuple(map(_as_index, args[1])) if isinstance(args[1], tuple) else _as_index(args[1])
             args = (args[0], index, *args[2:])
-        return (_take_along_dim if func in _TAKES else func)(*args, **kwargs)
+        return _REPLACED.get(func, func)(*args, **kwargs)
 
 
 def _as_index(item: Any) -> Any:
@@ -97,6 +96,20 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.narrow(dim, 0, 1).shape))
     shape[dim] = -1
     return input.expand(shape).gather(dim, indices.expand(shape))
+
+
+def _max_pool1d(input: torch.Tensor, kernel_size: Any, **options: Any) -> Any:
+    """PyTorch's own makes a plain number of the width."""
+    sides = (kernel_size, 1), (options["stride"] or kernel_size, 1), (options["padding"], 0), (options["dilation"], 1)
+    pairs = ([across, *tree_leaves(along)] for along, across in sides)
+    return torch.max_pool2d(input.unsqueeze(-2), *pairs, options["ceil_mode"]).squeeze(-2)
+
+
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    torch.take_along_dim: _take_along_dim,
+    torch.Tensor.take_along_dim: _take_along_dim,
+    torch.nn.functional.max_pool1d: _max_pool1d,
+}
 
 
 class Tracer(TorchDispatchMode):

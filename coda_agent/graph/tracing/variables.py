@@ -17,7 +17,7 @@ import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.functions import FloorDiv, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from coda_agent.errors import CodaError
 from coda_agent.graph.nodes import CannotRewrite, Real
@@ -26,6 +26,7 @@ from coda_agent.primitives.tracing import Symbols
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _LONGEST_PATH = 100
+_LONGEST_PERIOD = 1024
 
 # PyTorch's own SymPy functions, by name, as plain formulas.
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -96,7 +97,8 @@ class Variables(Symbols):
         held = end <= size if value_of(end) <= value_of(size) else size <= end
         if isinstance(held, torch.SymBool):
             bound = self._as_it_is(held.node.expr, True)
-            self.assumed[bound] = f"the rewriter's program for a slice holds only where {described(bound)}"
+            if not _always_holds(bound):
+                self.assumed[bound] = f"the rewriter's program for a slice holds only where {described(bound)}"
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -162,6 +164,23 @@ class Variables(Symbols):
 _FORMS: tuple[Callable[[Any], Any], ...] = (operator.pos, operator.neg, lambda x: 1 - x, lambda x: 1 / x)
 
 
+def _always_holds(bound: Any) -> bool:
+    """Proves a bound such as `n <= n + -n % 128`, whose slack repeats itself as the one size grows."""
+    if not isinstance(bound, sympy.Le | sympy.Ge) or len(bound.free_symbols) != 1:
+        return bool(bound is sympy.true)
+    slack, (size,) = bound.gts - bound.lts, bound.free_symbols
+    divisors = {part.args[-1] for part in slack.atoms(sympy.Function)}
+    if (
+        len(divisors) != 1
+        or not (period := divisors.pop()).is_Integer
+        or period > _LONGEST_PERIOD
+        or slack.has(sympy.Pow)
+    ):
+        return False
+    values = [slack.xreplace({size: sympy.Integer(n)}) for n in range(1, 2 * period + 1)]
+    return min(values) >= 0 and values[:period] == values[period:]
+
+
 def real(formula: sympy.Expr, value: float, environment: ShapeEnv) -> torch.SymFloat:
     return torch.SymFloat(SymNode(formula, environment, float, value))
 
@@ -176,6 +195,19 @@ def value_of(number: Any) -> Any:
 
 @functools.lru_cache(1 << 12)
 def _plain(formula: Any) -> Any:
-    return formula.replace(
+    formula = formula.replace(
         lambda part: type(part).__name__ in _PLAIN, lambda part: _PLAIN[type(part).__name__](*part.args)
     )
+    return formula.replace(lambda part: isinstance(part, Mod | PythonMod), _shortfall)
+
+
+def _shortfall(remainder: Any) -> Any:
+    """`-n % 8`, however it is spelt, as `8 * ((n + 7) // 8) - n`. SymPy then sees that 8 divides a padded size."""
+    above, below = remainder.args
+    size = -(
+        above.replace(
+            lambda part: isinstance(part, Mod | PythonMod) and part.args[1] == below, lambda part: part.args[0]
+        )
+    )
+    size = size + below if (size + below).is_positive and not size.is_positive else size
+    return below * FloorDiv(size + below - 1, below) - size if size.is_positive else remainder
