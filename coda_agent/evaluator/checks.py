@@ -260,7 +260,9 @@ def _check_lowering(executable: Executable, results: Sequence[Tensor], case: Cas
     program, rounds = executable.program, traits(case.task).rounds
     # In a bf16 task, fp32's own error is usually far inside the limit, so a statistic of any size can be held to it.
     statistics = [at for at, x in enumerate(results) if (x.dtype, case.task.dtype) == (torch.float32, torch.bfloat16)]
-    indices = [at for at, x in enumerate(results) if lowering_applies(x) or at in statistics]
+    indices = [
+        at for at, x in enumerate(results) if lowering_applies(x) or at in statistics or case.expected[at].indices
+    ]
     rounded = results_of(program, case, rounded=True) if indices else ()
     readings = {index: check_lowering(results[index], rounded[index], case.expected[index]) for index in indices}
     if doubted := [index for index in statistics if readings[index].report]:
@@ -271,11 +273,16 @@ def _check_lowering(executable: Executable, results: Sequence[Tensor], case: Cas
             cancels = check_lowering(in_fp32[index], rounded[index], case.expected[index]).share > 1 / 64
             if rounds or cancels or not torch.allclose(rounded[index], unrounded[index], 2**-23, 0, True):
                 del readings[index]
-    # A decision that a kernel's own sums can turn is turned by every other nudge.
+    # A decision that a kernel's own sums or roundings can turn is turned by every other nudge in fp32.
     for draw in range(_NUDGES if case.decisions.any else program.passes > 1) if _reports(readings) else ():
-        nudged = results_of(program, case.nudge(draw + 1), rounded=True)
+        dtype = torch.float32 if case.decisions.any else torch.float64
+        nudged = results_of(program, case.nudge(draw + 1), rounded=True, dtype=dtype)
         for index in _reports(readings):
-            readings[index] = check_lowering(results[index], rounded[index], case.expected[index], nudged[index])
+            # A kernel may turn every value that is exactly on a boundary, where a nudge turns half of them.
+            margin = 2 if rounds or case.expected[index].indices else 1
+            readings[index] = check_lowering(
+                results[index], rounded[index], case.expected[index], nudged[index], margin
+            )
         if not _reports(readings):
             break
     # Nor need a kernel be closer than the last bits of terms that cancel.

@@ -125,19 +125,23 @@ def check_rounding(got: Tensor, expected: Expected) -> Reading:
     return _first_failure(readings())
 
 
-def check_lowering(got: Tensor, rounded: Tensor, expected: Expected, nudged: Tensor | None = None) -> Reading:
+def check_lowering(
+    got: Tensor, rounded: Tensor, expected: Expected, nudged: Tensor | None = None, margin: float = 1
+) -> Reading:
     """`rounded` is the program's meaning, rounded at its stores: a faithful kernel differs in a few last bits.
 
     Down a chain of blocks, each bit that flips in a store flips more in the next. `nudged` measures that: it is the
     same meaning from inputs that are off by no more than a tensor core's sums are, and no kernel need be closer.
+    Among indices, all that counts is how many differ.
     """
 
     def distance(values: Tensor) -> Tensor:
-        return deviation(values, rounded).masked_fill_(expected.spread.isinf(), 0)
+        apart = deviation(values, rounded).masked_fill_(expected.spread.isinf(), 0)
+        return apart.sign_() if expected.indices else apart
 
     def reading(tier: Tier) -> Reading:
-        chained = 0.0 if nudged is None else tier.rms(_finite(distance(nudged)))
-        limit = max(LOWERING_LIMIT * _usual_error(expected, tier), chained)
+        chained = 0.0 if nudged is None else margin * tier.rms(_finite(distance(nudged)))
+        limit = chained if expected.indices else max(LOWERING_LIMIT * _usual_error(expected, tier), chained)
         return _overall(got.double(), rounded.double(), distance(got), tier, limit, "the program's meaning")
 
     least = min(LOWERING_ELEMENTS, got.numel())  # among fewer, one flipped bit is over the limit

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from coda_agent.evaluator.cases import Case
-from coda_agent.evaluator.checks import Rejected, check_kernels, check_ties, results_of
+from coda_agent.evaluator.checks import Rejected, check_kernels, check_precision, check_ties, results_of
 from coda_agent.evaluator.judge import Judge
 from coda_agent.evaluator.suite import Suite
 from coda_agent.primitives import parse, verify
@@ -126,9 +126,19 @@ def in_one_row(name, near, change):
     return Kernels(case, CHOICES[name].source(), edit=edit), case
 
 
-def test_the_runner_up_of_a_near_tie_is_right():
-    assert check_kernels(*in_one_row("argmax", True, lambda i, second: second))["rounding"] == 0
-    assert check_kernels(*in_one_row("top 4", True, lambda i, second: i[[1, 0, 2, 3]]))["rounding"] <= 1
+@pytest.mark.parametrize(
+    ("name", "change"), [("argmax", lambda i, second: second), ("top 4", lambda i, second: i[[1, 0, 2, 3]])]
+)
+def test_the_runner_up_of_a_near_tie_is_right(name, change):
+    kernels, case = in_one_row(name, True, change)
+    assert not any(reading.report for reading in check_precision(kernels.program, case, kernels.results).values())
+
+
+def test_kernels_may_not_order_values_more_coarsely_than_their_program_does():
+    case, choice = many_rows("argmax"), CHOICES["argmax"]
+    assert check_kernels(Kernels(case, choice.source(), choice.source("acc + 1e-5 * sin(1e4 * acc)")), case)
+    with pytest.raises(Rejected, match="differs from the program's meaning"):
+        check_kernels(Kernels(case, choice.source(), choice.source("cast(acc, bf16)")), case)
 
 
 @pytest.mark.parametrize(

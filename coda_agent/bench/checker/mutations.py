@@ -51,16 +51,17 @@ class KernelMutant:
     """An edit to one place in one launch. Kernels are generated for a shape, so it is made again for each."""
 
     kind: str
-    launch: int
+    launch: str
     place: int
 
     def apply(self, executable: Executable) -> Executable:
         pattern, replacement = _KERNEL_EDITS[self.kind]
         launches = list(executable.launches)
-        if self.launch < len(launches) and isinstance(work := launches[self.launch].work, Emitted):
+        at = _positions(executable).get(self.launch)
+        if at is not None and isinstance(work := launches[at].work, Emitted):
             for match in list(re.finditer(pattern, work.source))[self.place : self.place + 1]:
                 edited = work.source[: match.start()] + match.expand(replacement) + work.source[match.end() :]
-                launches[self.launch] = replace(launches[self.launch], work=replace(work, source=edited))
+                launches[at] = replace(launches[at], work=replace(work, source=edited))
         return replace(executable, launches=tuple(launches))
 
 
@@ -81,15 +82,21 @@ def program_mutants(source: str) -> list[tuple[str, str, str]]:
 def kernel_mutants(executable: Executable) -> list[KernelMutant]:
     """Every K loop and accumulator, and a sample of the many masks."""
     mutants = [
-        KernelMutant(kind, index, place)
-        for index, launch in enumerate(executable.launches)
+        KernelMutant(kind, launch, place)
+        for launch, at in _positions(executable).items()
         for kind, (pattern, _) in _KERNEL_EDITS.items()
-        for place in range(len(re.findall(pattern, launch.source)))
+        for place in range(len(re.findall(pattern, executable.launches[at].source)))
     ]
     masks = [mutant for mutant in mutants if "mask" in mutant.kind]
     return [mutant for mutant in mutants if mutant not in masks] + random.Random(len(masks)).sample(
         masks, _MASKS_PER_TASK
     )
+
+
+def _positions(executable: Executable) -> dict[str, int]:
+    """Each launch by a name that it has at every shape, though some shapes need copies before it."""
+    names = [launch.name for launch in executable.launches]
+    return {f"{name} ({names[: at + 1].count(name)})": at for at, name in enumerate(names)}
 
 
 def _mistakes(node: ast.expr) -> Iterator[tuple[str, str]]:
@@ -130,7 +137,7 @@ def _call_mistakes(node: ast.Call, name: str, argument: ast.expr) -> Iterator[tu
     if name == "gemm" and len(node.args) == 2:
         left, right = map(ast.unparse, node.args)
         yield "a size that is cut off", f"gemm({left}[..., :8192], {right}[..., :8192, :])"
-    if name == "store":
+    if name == "store" and "row_sumexp" not in ast.unparse(argument):  # a softmax never reaches the clamp
         capped = ast.Call(ast.Name("minimum"), [argument, ast.Constant(30000)], [])
         yield "a clamp far beyond the usual values", call(name, [capped, *node.args[1:]])
     if name in ("row_argmax", "row_argmin"):

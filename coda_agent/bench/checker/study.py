@@ -43,7 +43,7 @@ class Study:
     def try_kernels(self) -> Iterator[Outcome]:
         for mutant in kernel_mutants(self._executable(self.suite.ragged[0].arguments)):
             rejected = _rejects(partial(self._trial(self.source).check_interpreted, mutant.apply))
-            change = f"{self.suite.task.name}: place {mutant.place + 1} of launch {mutant.launch + 1}"
+            change = f"{self.suite.task.name}: place {mutant.place + 1} of {mutant.launch}"
             yield Outcome(mutant.kind, change, rejected, not rejected and self._changes_nothing(mutant))
 
     def try_original(self) -> Outcome:
