@@ -82,7 +82,7 @@ def _of_vectors(build: Builder, name: str, values: Sequence[Any]) -> Elements:
 
 _DOCS = {
     "row": """One fp32 number for each row. Its own block may use it too, as in `acc / row_sum(acc)`. That is still one
-    launch for rows of up to 4,096 columns, or 16,384 under `tiles`; a wider block takes a second pass.""",
+    launch for rows of up to 8,192 columns, or 16,384 under `tiles`; a wider block takes a second pass.""",
     "column": "One fp32 number for each column, complete only after the block.",
     "group": """One number for each `width` adjacent columns of a row; the last group may be short. Up to a width of 256
     it is ready at once: store it (pooling), or combine it with the full tile, over which it spreads (a norm for each

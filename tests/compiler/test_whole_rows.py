@@ -1,4 +1,4 @@
-"""Blocks that use their own row statistics: on chip, in a cluster, and split."""
+"""Blocks that use their own row statistics: on chip, in a team, and split."""
 
 from dataclasses import replace
 
@@ -111,19 +111,34 @@ def test_the_interpreter_computes_the_meaning(name, width):
     dtype = torch.float16 if name == "quantized" else torch.float32
     arguments = CASES[name].arguments({"M": 131, "N": width, "K": 24}, dtype)
     executable = assert_matches_meaning(CASES[name].source, arguments)
-    assert bool(executable.plans[0].rest) == (width > 128)
+    assert bool(executable.plans[0].rest) == (width > 128 and name != "tiles")
 
 
-@pytest.mark.parametrize("width", [128, 1000, 4096])
+@pytest.mark.parametrize("name", ["tiles", "three_stages", "norm_backward_in_place"])
+def test_rows_too_wide_for_any_tile_take_a_pass_for_each_stage(name):
+    arguments = CASES[name].arguments({"M": 2, "N": 16390, "K": 1}, torch.float32)
+    executable = assert_matches_meaning(CASES[name].source, arguments)
+    assert sum(launch.part is not None for launch in executable.launches) == (3 if name == "three_stages" else 2)
+
+
+@pytest.mark.parametrize("width", [128, 1000, 4096, 8192])
 def test_a_norm_of_a_product_is_one_launch(width):
     (launch,) = drafted("rms_norm_then_residual", {"M": 8192, "N": width, "K": 1024}).launches
     assert launch.plan.kernel == "dense"
 
 
-@pytest.mark.parametrize("sizes", [{"M": 8192, "N": 4104}, {"M": 24, "N": 4096}], ids=["too wide", "too few rows"])
+@pytest.mark.parametrize("sizes", [{"M": 8192, "N": 8200}, {"M": 24, "N": 4096}], ids=["too wide", "too few rows"])
 def test_elsewhere_the_block_is_split(sizes):
     lowered = drafted("rms_norm_then_residual", {**sizes, "K": 4096})
-    assert [launch.kind for launch in lowered.launches] == ["gemm", "vector", "tiles"]
+    assert [launch.kind for launch in lowered.launches] == ["gemm", "tiles"]
+
+
+def test_a_value_that_the_program_rounds_crosses_a_split_in_16_bits():
+    case = epilogue(
+        "h = cast(acc, bf16) + tile(x)", "y = store(h / row_sum(h * h))", "return y", inputs="x: half[M, N]"
+    )
+    executable = assert_matches_meaning(case.source, case.arguments({"M": 5, "N": 139, "K": 1}))
+    assert [dtype for shape, dtype in executable.allocations if shape == (5, 139)] == [torch.bfloat16] * 2
 
 
 def test_a_plan_for_narrower_rows_is_not_used():
@@ -154,8 +169,8 @@ def test_the_portable_back_end_computes_the_meaning(name, width):
 @pytest.mark.parametrize("consumers", ["single", "cooperative", "pingpong"])
 @pytest.mark.parametrize("width", [56, 760, 2040])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_a_cluster_computes_the_meaning(name, width, consumers):
-    # There are several rows of tiles for each cluster, so that each mailbox is used again.
+def test_a_team_computes_the_meaning(name, width, consumers):
+    # There are several rows of tiles for each team, so that each mailbox is used again.
     arguments = CASES[name].arguments({"M": 40_009 * 56 // max(width // 8, 56), "N": width, "K": 200}, device="cuda")
     (block,) = verify(parse(CASES[name].source), arguments).blocks
     plans = [plan for plan in feasible_plans(Workload(block, Memory(arguments), SM_90)) if plan.consumers == consumers]
@@ -166,7 +181,9 @@ def test_a_cluster_computes_the_meaning(name, width, consumers):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("sizes", [{"M": 2309, "N": 4096}, {"M": 389, "N": 4104}, {"M": 24, "N": 2048}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"M": 2309, "N": 4096}, {"M": 1029, "N": 8184}, {"M": 389, "N": 8200}, {"M": 24, "N": 2048}], ids=str
+)
 @pytest.mark.parametrize("name", ["residual_then_layer_norm", "three_stages", "quantized", "experts"])
-def test_the_widest_cluster_and_a_split_compute_the_meaning(name, sizes):
+def test_the_widest_team_and_a_split_compute_the_meaning(name, sizes):
     assert_matches_meaning(CASES[name].source, CASES[name].arguments({**sizes, "K": 2048}, device="cuda"))

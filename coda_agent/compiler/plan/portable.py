@@ -6,6 +6,7 @@ import torch
 
 from coda_agent.compiler.device.packing import BLOCK
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan.stages import WIDEST_ROW, row_lanes
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives.ir import Block
 from coda_agent.primitives.lanes import ceil_div, padded
@@ -16,7 +17,6 @@ MAX_BOX = 256  # of TMA; also the longest step of K that warps do not divide amo
 LEAST_DOT = 16  # rows, or columns
 LEAST_SLICED = 8  # columns, which is the width of one `mma`
 CHUNKS = (64, 32)  # the narrower is for an epilogue that would spill beside the largest tile
-WIDEST_ROW = 16384  # that one thread block keeps in registers
 STAGING_BYTES = 32 * 1024  # for an epilogue's boxes
 # Rows, the columns of all accumulators together, the step of K, the most stages, and warps.
 Tiling = tuple[int, int, int, int, int]
@@ -38,7 +38,7 @@ def takes_descriptors(work: Workload) -> bool:
 
 def portable_plans(work: Workload) -> list[Plan]:
     block = work.block
-    if work.target.interpreted:
+    if work.target.interpreted and (block.terms or not work.whole_rows):
         return [_fitted(work, (128, 128 * _count(block), BLOCK * bool(block.terms), 1, 4))]
     plans = list(
         dict.fromkeys(_products(work) if block.terms else _whole_rows(work) if work.whole_rows else _passes(work))
@@ -87,12 +87,10 @@ def _passes(work: Workload) -> list[Plan]:
 
 def _whole_rows(work: Workload) -> list[Plan]:
     """The plans of a block with no product that hold each row in registers, where those suffice."""
-    lanes, width = work.placement.accumulator, max(work.block.width, 1)
-    tile_n = max(padded(ceil_div(width, lanes.period)) * padded(lanes.period), work.placement.least_chunk)
-    if tile_n > WIDEST_ROW:
+    if (tile_n := row_lanes(work.block)) > WIDEST_ROW:
         return []
     # Each tile writes a partial for every column of a column's reduction, so such tiles are tall.
-    sizes = (WIDEST_ROW, WIDEST_ROW // 2) if work.reduces_columns else (2048, 4096)
+    sizes = (WIDEST_ROW, WIDEST_ROW // 2) if work.reduces_columns or work.target.interpreted else (2048, 4096)
     tilings = [(max(size, tile_n), each) for size in sizes for each in (16, 32)]  # elements: of a tile, of a thread
     plans = [
         Plan("portable", size // tile_n, tile_n, 0, tile_n, 1, 1, min(size // each // 32, 16)) for size, each in tilings

@@ -6,13 +6,16 @@ from functools import cached_property
 
 import torch
 
+from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.plan.sharing import families
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Block, Buffer, Hints, Node, Reduction, Store, Tile, View
-from coda_agent.primitives.lanes import place
+from coda_agent.primitives.lanes import ceil_div, padded, place
 from coda_agent.primitives.mainloops import Tiles
 from coda_agent.primitives.maps import CAST
 from coda_agent.primitives.rows import ROW, stages, statistics_in
+
+WIDEST_ROW = 16384  # that a block with no product keeps in one thread block's registers
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Stage:
     given: tuple[Node, ...]  # what earlier stages have kept for it
     kept: tuple[Node, ...]  # what it keeps for later ones
     shared: tuple[Reduction, ...]  # those of its reductions whose fields later ones use
+
+    @property
+    def identity(self) -> list[float]:
+        """The shared fields of no elements at all."""
+        return [field for reduction in self.shared for field in traits_of(reduction.statistic).identity]
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -61,7 +69,7 @@ def _needed(results: Sequence[Node], available: Collection[Node]) -> tuple[Node,
 
 @dataclass(frozen=True)
 class Split:
-    """A block as two. The first is its first stage, and stores what that keeps. The rest has no mainloop."""
+    """A block as two. The first has its mainloop, and stores what the rest needs."""
 
     first: Block
     rest: Block
@@ -70,8 +78,9 @@ class Split:
 
 def split(block: Block) -> Split:
     first, *later = stages_of(block)
+    kept, put_off = _cheapest_cut(block, first, [result for stage in later for result in stage.sinks.results])
     stores, new = list(first.sinks.stores), dict[Node, Node]()
-    for node in first.kept:
+    for node in kept:
         shape, dtype = (block.rows, node.width or 0), _lossless_dtype(node)
         if not (same := [store for store in stores if store.value is node and store.target.dtype == dtype]):
             stores += (same := [Store(node, View(Buffer(shape, dtype), shape))])
@@ -90,7 +99,7 @@ def split(block: Block) -> Split:
                 new[node] = replace(node, op=ir.LOAD, attribute=column)
         return new[root]
 
-    for reduction in (reduction for stage in later for reduction in stage.sinks.reductions):
+    for reduction in (*put_off, *(reduction for stage in later for reduction in stage.sinks.reductions)):
         copies[reduction] = replace(reduction, value=moved(reduction.value), payload=(*map(moved, reduction.payload),))
     rest = replace(
         block,
@@ -99,7 +108,35 @@ def split(block: Block) -> Split:
         stores=[Store(moved(store.value), store.target) for stage in later for store in stage.sinks.stores],
         reductions=list(copies.values()),
     )
-    return Split(replace(first.sinks, stores=stores), rest, {copy: original for original, copy in copies.items()})
+    at_once = replace(
+        first.sinks, stores=stores, reductions=[each for each in first.sinks.reductions if each not in put_off]
+    )
+    return Split(at_once, rest, {copy: original for original, copy in copies.items()})
+
+
+def _cheapest_cut(block: Block, first: Stage, later: Sequence[Node]) -> tuple[tuple[Node, ...], list[Reduction]]:
+    """The values to store, of the fewest bytes; and the first stage's row statistics, if the rest is to take those.
+
+    It does if it can hold its rows whole, which saves the launch that would finish them.
+    """
+    accumulators = {node for node in ir.walk(block.results) if node.op is ir.ACCUMULATOR}
+    rounded = {node for node in _worth_keeping(block, block.results, accumulators) if node.op is CAST}
+    rounded = {node for node in rounded if not statistics_in([node])}
+    used = {statistic.attribute for statistic in statistics_in(later)}
+    statistics = [each for each in first.sinks.reductions if each in used]
+    cuts = [
+        (_needed([*later, *(node for each in put_off for node in each.operands)], accumulators | available), put_off)
+        for put_off in ([statistics, []] if accumulators and row_lanes(block) <= WIDEST_ROW else [[]])
+        for available in (set(first.kept), rounded)
+    ]
+    return min(cuts, key=lambda cut: sum((node.width or 0) * _lossless_dtype(node).itemsize for node in cut[0]))
+
+
+def row_lanes(block: Block) -> int:
+    """The width of a tile that holds a whole row."""
+    placement = place(block)
+    period = placement.accumulator.period
+    return max(padded(ceil_div(max(block.width, 1), period)) * padded(period), placement.least_chunk)
 
 
 def _lossless_dtype(node: Node) -> torch.dtype:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from coda_agent.compiler.device.teams import MOST_MEMBERS
 from coda_agent.compiler.memory import Memory, Packed, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.stages import Stage, stages_of
@@ -14,7 +15,6 @@ from coda_agent.primitives.lanes import ceil_div, padded, place
 from coda_agent.primitives.mainloops import Product, RoutedProduct
 from coda_agent.primitives.rows import statistics_in
 
-MAX_CLUSTER, PORTABLE_CLUSTER = 16, 8  # thread blocks; a slice of a GPU may have no room for more than the second
 # A copy in aligned rows pays for its launch from this many products, and for its traffic if each element is in so many.
 LEAST_PRODUCTS, LEAST_USES = 2**24, 64
 
@@ -79,14 +79,14 @@ class Workload:
         return ceil_div(self.block.width, self.placement.accumulator.columns(plan.tile_n))
 
     def holds_rows(self, plan: Plan) -> bool:
-        """Whether the plan has whole rows on chip, if the block needs that: in one tile, or else in one cluster."""
+        """Whether the plan has whole rows on chip, if the block needs that: in one tile, or else in one team."""
         if not self.whole_rows:
             return True
         if plan.kernel == "dense":
-            most = MAX_CLUSTER if self.target.multiprocessors > 4 * MAX_CLUSTER else PORTABLE_CLUSTER
-            if any(each.statistic.takes == "int" for stage in self.stages for each in stage.shared):
-                most = 1  # a cluster passes only 32-bit fields
-            return self.column_tiles(plan) <= most and plan.split_k == 1
+            # Members wait for one another, so a team must fit beside whatever else runs. They share 32-bit fields.
+            most = min(MOST_MEMBERS.value, self.target.multiprocessors // 4)
+            plain = all(each.statistic.takes == "float" for stage in self.stages for each in stage.shared)
+            return self.column_tiles(plan) <= (most if plain else 1) and plan.split_k == 1
         return plan.kernel == "portable" and self.column_tiles(plan) <= 1 and plan.chunk == plan.tile_n
 
     def experts_met(self, rows: int) -> float:

@@ -9,7 +9,6 @@ from typing import Any
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
 FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 FUNC_CACHE_PREFER_SHARED = 1
 LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 TENSOR_MAP_INTERLEAVE_NONE, TENSOR_MAP_L2_PROMOTION_128B, TENSOR_MAP_FILL_ZERO = 0, 2, 0
@@ -105,14 +104,6 @@ def launch_config(grid: int, threads: int, shared_bytes: int, dependent: bool) -
     """A kernel's clusters need no attribute: the driver takes their size from its `.reqnctapercluster`."""
     attribute = LaunchAttribute(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
     return LaunchConfig((grid, 1, 1), (threads, 1, 1), shared_bytes, None, ctypes.pointer(attribute), int(dependent))
-
-
-def resident_clusters(function: c_void_p, config: LaunchConfig) -> int:
-    """How many of a kernel's clusters this chip runs at once, once it is allowed those of more than eight."""
-    count = c_int()
-    call("cuFuncSetAttribute", function, FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-    call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
-    return max(count.value, 1)  # if none fits, the launch says so
 
 
 def aligned_bytes(size: int) -> ctypes.Array[ctypes.c_char]:

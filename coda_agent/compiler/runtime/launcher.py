@@ -93,9 +93,6 @@ def _through_driver(kernel: Emitted, compiled: Any, device_index: int) -> Launch
     parameters = PackedParameters(fields_of(kernel, compiled))
     function = driver.load_function(compiled.kernel, metadata.name, metadata.shared, device_index)
     config = driver.launch_config(kernel.grid, 32 * metadata.num_warps, metadata.shared, metadata.launch_pdl)
-    if kernel.team > 1:
-        clusters = driver.Context(device_index).call(driver.resident_clusters, function, config)
-        config.grid[0] = min(kernel.grid, kernel.team * clusters)
     enqueue = functools.partial(
         driver.library().cuLaunchKernelEx, ctypes.byref(config), function, parameters.pointers, None
     )

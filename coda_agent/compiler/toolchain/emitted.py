@@ -37,6 +37,3 @@ class Emitted:
     grid: int
     options: tuple[tuple[str, int], ...]
     layouts: Any = field(default=None, compare=False)  # the `Layouts` of a Hopper kernel's epilogue, for reports
-    team: int = (
-        1  # above 1, clusters of this size share out the tiles, so the grid may be cut to those that fit at once
-    )

@@ -14,7 +14,6 @@ _WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)(k16\S+) \{([^}]
 _ARRIVE = re.compile(r"(@%p\d+ )?mbarrier\.arrive\S*\.b64 _, \[([^\]]+)\];")
 _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::(?:cluster|cta)(\.global\S+) ([^;]*);")
 _TENSOR_MAP = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
-_RESULT = re.compile(r"// coda: into (%r\d+)")
 _BODY = re.compile(r"^\{\n", re.MULTILINE)
 
 # In a matrix descriptor, the distance from one swizzled strip of an N-major operand to the next, in 16 bytes.
@@ -91,12 +90,6 @@ def _arrive_at(rank: int, arrive: re.Match[str], order: str) -> str:
     return f"{{ {address} {arrive[1] or ''}mbarrier.arrive{order}.shared::cluster.b64 _, [there]; }}"
 
 
-def _address(code: str, _: int) -> str:
-    """In place of an arrival, its barrier's address, in the register that a comment names."""
-    (_, address), (result,) = _ARRIVE.findall(code)[0], _RESULT.findall(code)
-    return f"{_ARRIVE.sub('', code)}\nmov.u32 {result}, {address};\n"
-
-
 def _one_wgmma(code: str, count: int) -> str:
     """`count` products of one left operand, whose right operands lie side by side, as one wider product.
 
@@ -138,5 +131,5 @@ def _replaced(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], s
 
 _RULES = {
     rule.__name__.lstrip("_"): rule
-    for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _address, _one_wgmma, _warp_by_warp)
+    for rule in (_cluster, _meet, _multicast, _arrive_everywhere, _publish, _one_wgmma, _warp_by_warp)
 }

@@ -30,8 +30,6 @@ RESERVED_SHARED_BYTES = 3 * 1024  # barriers, and Triton's scratch for a column'
 NARROWEST_PIECE = 32  # of a tile that is no power of two wide: each is a load of its own
 LONG_RUN = 2  # tiles for each multiprocessor
 CACHED_OPERAND_BYTES = 16 << 20
-# A cluster lies within one of the chip's eight parts. These are their multiprocessors on a typical chip.
-PARTS = (16, 16, 16, 16, 16, 16, 18, 18)
 LONELY_BYTES = 256 << 10  # of the right operands: a tile with more is slow if most multiprocessors have none
 LEAST_SPLIT_STEPS = 16  # for each share of K, or handing the sums over costs more than it saves
 # Consumers, the tile's rows, and the columns of all its accumulators together.
@@ -113,8 +111,7 @@ def tiles_each(work: Workload, plan: Plan, height: int = 0) -> int:
     # A cluster lies within one of the chip's eight parts, and some of those have no room for a last one.
     resident = work.target.multiprocessors - (8 * (plan.split_k - 2) if plan.split_k > 2 else 0)
     if work.whole_rows:
-        cluster = work.column_tiles(plan)
-        resident = sum(part // cluster * cluster for part in PARTS) * work.target.multiprocessors // sum(PARTS)
+        resident -= resident % work.column_tiles(plan)
     return ceil_div(work.tile_count(plan.tile_m, plan.tile_n, height) * plan.split_k, resident)
 
 
@@ -176,7 +173,7 @@ def _tilings(work: Workload) -> Iterator[Plan]:
 
 
 def _suits_whole_rows(work: Workload, plan: Plan) -> bool:
-    """With few rows, one cluster would read all the weights while the rest of the chip stood idle."""
+    """With few rows, one team would read all the weights while the rest of the chip stood idle."""
     few = 4 * work.tile_count(plan.tile_m, plan.tile_n) <= work.target.multiprocessors
     right_bytes = sum(2 * loop.depth * len(loop.rights) * plan.tile_n for loop in work.loops)
     return work.holds_rows(plan) and not (few and right_bytes > LONELY_BYTES and work.column_tiles(plan) > 1)

@@ -27,7 +27,7 @@ MULTIPROCESSORS = 132
 MULTICAST_SHARE = 0.9  # Not a half: without multicast, the hardware merges some neighbours' loads by itself.
 STEPS_IN_LOCKSTEP = 128  # Over a longer K, thread blocks drift apart and lose as much as multicast saves.
 HALF_LINES = 1.3  # Boxes whose rows are half a cache line.
-MEETING = 4  # What it costs a cluster to share its row statistics, in passes through shared memory.
+MEETING = 10  # What it costs a team to share its row statistics, in passes through shared memory.
 ACROSS_WARPS = 2  # More ALU instructions for each element of a column's reduction: its rows lie in other threads.
 
 
@@ -74,7 +74,7 @@ def tile_costs(work: Workload, plan: Plan) -> TileCosts:
     ring = sum(size(node) for node in riding)
     stored = [elements(store.value) * store.target.dtype.itemsize for store in block.stores]
     down_columns = sum(reduction.axis == "column" for reduction in block.reductions)
-    meetings = (len(work.stages) - 1) * geometry.passes if geometry and geometry.row_sharers > 1 else 0
+    meetings = (len(work.stages) - 1) * geometry.passes if geometry and geometry.members > 1 else 0
 
     loops = [(ceil_div(loop.depth, plan.tile_k * plan.split_k), len(loop.rights) * plan.tile_n) for loop in work.loops]
     steps = sum(count for count, _ in loops)

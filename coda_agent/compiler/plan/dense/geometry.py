@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from coda_agent.compiler.device.statistics import TRAITS
 from coda_agent.compiler.memory import Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.workload import Loop, Workload
@@ -85,7 +84,7 @@ class Geometry:
         by_stage = [[node for node in self.tma_inputs if node in stage.nodes] for stage in work.stages]
         self.fetching = {stage: nodes for stage, nodes in enumerate(by_stage) if nodes}
         self.fetches = self.passes * len(self.fetching) * self.chunks
-        self.row_sharers = work.column_tiles(plan) if work.whole_rows else 1  # the thread blocks that hold one row
+        self.members = work.column_tiles(plan) if work.whole_rows else 1  # of the team of thread blocks that hold a row
         self.chunk_input_pitch = padded(max(self.input_bytes * plan.sharers, 1))
         self.chunks_per_slot = math.gcd(self.chunks, self.ring_slot_bytes // self.chunk_input_pitch)
         self.store_boxes = {store: box for store in self.block.stores if (box := self._store_box(store))}
@@ -107,17 +106,7 @@ class Geometry:
         each = STAGING_BUFFERS * plan.rows * self.staging_row_bytes + plan.input_slots * self.input_bytes
         # A result that TMA cannot store changes its layout in Triton's scratch, so that its stores coalesce.
         each += SCRATCH_BYTES * (len(self.store_boxes) < len(self.block.stores))
-        return plan.consumer_count * (each + self.mailbox_bytes)
-
-    @property
-    def mailbox_bytes(self) -> int:
-        """Of a consumer's two barriers and two buffers, for the fields that the others of its cluster read."""
-        if self.row_sharers == 1:
-            return 0
-        fields = max(
-            sum(len(TRAITS[each.statistic.name].identity) for each in stage.shared) for stage in self.work.stages
-        )
-        return 2 * (8 + 4 * fields * self.plan.rows)
+        return plan.consumer_count * each
 
     def ring_box(self, item: TmaInput, sharer: str) -> str:
         """The index of one consumer's box of an input, in a ring that is seen as boxes of that size."""

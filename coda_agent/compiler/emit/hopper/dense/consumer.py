@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from coda_agent.compiler.device import teams
 from coda_agent.compiler.emit.epilogue import write_epilogue
 from coda_agent.compiler.emit.hopper.dense.roles import Role
 from coda_agent.compiler.emit.source import Code
@@ -19,8 +20,8 @@ class Consumer(Role):
         code.extend(epilogue.layouts)
         code.add(f"turn = CONSUMER * ({turns})" if self.pingpong else "turn = 0")
         code.add("sent, finished = 0, 0")
-        if geometry.row_sharers > 1:
-            code.add("mail, meetings = cluster.address_of(mailbox), 0")
+        if geometry.members > 1:
+            self.join_team(code)
         with self.each_tile(code, alternate=self.pingpong):
             code.add(f"top = row_tile * {plan.tile_m} + FIRST_SHARE * {plan.rows}")
             code.add(f"first_strip, row_end = column_tile * {geometry.chunks}, (batch + 1) * M")
@@ -39,10 +40,23 @@ class Consumer(Role):
             else:
                 self.each_pass(code)
                 code.add("finished += 1")
-        if geometry.row_sharers > 1:
-            code.add(f"cluster.meet(mailbox, meetings, {self.cluster})  # the others may still be reading this one's")
+        if geometry.members > 1:
+            with code.under("if meetings == 0"):  # with no tiles, it has yet to wipe its greetings
+                code.add("teams.await_greetings(mail + member * PITCH, MEMBERS)")
         code.add("tma.store_wait(0)")
         return code
+
+    def join_team(self, code: Code) -> None:
+        members, consumers, stages = self.geometry.members, self.plan.consumer_count, self.epilogue.work.stages
+        words = teams.MOST_MEMBERS.value + 2 * self.plan.rows * max(len(stage.identity) for stage in stages)
+        mailboxes = self.parameters.pointer(
+            "mail", self.epilogue.memory.allocate((self.grid, consumers, words), torch.int64)
+        )
+        for name, value in (("MEMBERS", members), ("PITCH", consumers * words), ("WORDS", words)):
+            code.add(f"{name}: gl.constexpr = {value}")
+        code.add("member, meetings = gl.program_id(0) % MEMBERS, 0")
+        code.add(f"mail = {mailboxes} + (gl.program_id(0) - member) * PITCH + CONSUMER * WORDS")
+        code.add("teams.greet(mail, member, MEMBERS, PITCH, WORDS)")
 
     def request_inputs(self, code: Code, wanted: str) -> None:
         """A consumer's own fetch of the inputs for its `wanted`th chunk of this tile, through passes and stages."""

@@ -1,7 +1,5 @@
 """Writes the dense kernel: one producer warp that feeds a ring by TMA, and one or two consumer warpgroups."""
 
-from dataclasses import replace
-
 from coda_agent.compiler.emit.hopper.dense.consumer import Consumer
 from coda_agent.compiler.emit.hopper.dense.epilogue import TmaEpilogue
 from coda_agent.compiler.emit.hopper.dense.producer import Producer
@@ -18,7 +16,7 @@ from coda_agent.primitives.mainloops import Product
 
 # An even share among three warpgroups. The producer then gives most of its own to the consumers.
 REGISTERS_AT_LAUNCH = 168
-IMPORTS = GLUON_IMPORTS.format("mbarrier, tma", "arithmetic, cluster, hopper, overlap, statistics, tiles")
+DEVICE_MODULES = "arithmetic, cluster, hopper, overlap, statistics,{} tiles"
 
 
 def emit(work: Workload, plan: Plan) -> Emitted:
@@ -29,15 +27,13 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     names = [*shared, *own, *role.parameters.names]
     consumed, produced = consume.mentions(names), produce.mentions(names)
     pieces = [
-        IMPORTS,
+        GLUON_IMPORTS.format("mbarrier, tma", DEVICE_MODULES.format(" teams," * (role.geometry.members > 1))),
         produce.as_function("@gluon.jit", "produce", produced),
         consume.as_function("@gluon.jit", "consume", [*consumed, "CONSUMER: gl.constexpr"]),
         _entry(role, shared, own, consumed, produced).as_function("@gluon.jit", "kernel", role.parameters.names),
     ]
-    resident = work.target.multiprocessors // role.cluster * role.cluster
-    grid = role.tile_count * plan.split_k if plan.split_k > 1 else min(role.tile_count, resident)
     options = {"num_warps": 4, "maxnreg": REGISTERS_AT_LAUNCH, "launch_pdl": True}
-    return replace(role.parameters.emitted(pieces, grid, epilogue.inferred, **options), team=role.geometry.row_sharers)
+    return role.parameters.emitted(pieces, role.grid, epilogue.inferred, **options)
 
 
 DENSE = KernelKind(
@@ -65,8 +61,6 @@ def _allocations(role: Role) -> tuple[dict[str, str], dict[str, str]]:
     if geometry.staging_row_bytes:
         shape = f"{STAGING_BUFFERS}, {plan.rows}, {geometry.staging_row_bytes // 2}"
         own["staging"] = f"hopper.allocate({dtype}, {shape})"
-    if geometry.mailbox_bytes:
-        own["mailbox"] = f"cluster.mailbox({geometry.mailbox_bytes}, {role.cluster})"
     if geometry.buffers_inputs:
         own["arrivals"] = f"hopper.barriers({plan.input_slots}, 1)"
         for node, item in geometry.tma_inputs.items():

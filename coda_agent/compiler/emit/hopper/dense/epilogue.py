@@ -1,8 +1,9 @@
 """How the dense kernel's epilogue gets its inputs and sends its results: by TMA where it can."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 
-from coda_agent.compiler.device.statistics import TRAITS
+from coda_agent.compiler.device.statistics import traits_of
 from coda_agent.compiler.emit.epilogue.writer import Frame, Value
 from coda_agent.compiler.emit.hopper.epilogue import HopperEpilogue
 from coda_agent.compiler.emit.maps import literal
@@ -10,7 +11,7 @@ from coda_agent.compiler.emit.partials import step
 from coda_agent.compiler.emit.source import TYPES, Code
 from coda_agent.compiler.plan.dense.geometry import Geometry
 from coda_agent.compiler.plan.stages import Stage
-from coda_agent.primitives.ir import Node, Reduction, Store
+from coda_agent.primitives.ir import Node, Store
 
 
 class TmaEpilogue(HopperEpilogue):
@@ -28,7 +29,7 @@ class TmaEpilogue(HopperEpilogue):
         self.sends = Code()
 
     def next_stage(self, stage: Stage) -> None:
-        """What the stage keeps of each chunk stays in registers, while the cluster shares its row statistics."""
+        """What the stage keeps of each chunk stays in registers, while the team shares its row statistics."""
         kept = {self.parameters.fresh("chunks"): (node, self.whole(node)) for node in stage.kept}
         for name, (node, value) in kept.items():
             self.before.add(f"{name} = ()")
@@ -36,21 +37,20 @@ class TmaEpilogue(HopperEpilogue):
         values = {node: Value(f"{name}[chunk]", value.frame) for name, (node, value) in kept.items()}
         self.forget_chunk([self.landed, self.body], values)
         self.open_stage()
-        if self.geometry.row_sharers > 1:
-            self.share(stage.shared)
+        if self.geometry.members > 1:
+            self.share(stage)
 
-    def share(self, reductions: Sequence[Reduction]) -> None:
-        code, size, first = self.before, self.geometry.row_sharers, 0
-        fields = " + ".join(self.row_fields[each].name for each in reductions)
-        code.add(f"posted = cluster.post({fields}, mailbox, mail, meetings, {size})")
+    def share(self, stage: Stage) -> None:
+        code, first, everyones = self.before, 0, self.parameters.fresh("everyones")
+        fields = " + ".join(self.row_fields[each].name for each in stage.shared)
+        blanks = "".join(f"{literal(number)}, " for number in stage.identity)
         code.add("meetings += 1")
-        for reduction in reductions:
-            identity, name = TRAITS[reduction.statistic.name].identity, self.parameters.fresh("whole")
-            blanks = "".join(f"{literal(number)}, " for number in identity)
-            own = self.row_fields[reduction]
-            everyones = f"cluster.gather({own.name}, posted, {first}, ({blanks}), {size})"
-            code.add(f"{name} = {step(reduction.statistic, 'fold', everyones, 1)}", reduction.value.line)
-            self.row_fields[reduction], first = Value(name, own.frame), first + len(identity)
+        code.add(f"{everyones} = teams.share({fields}, ({blanks}), mail, member, meetings, MEMBERS, PITCH, WORDS)")
+        for reduction in stage.shared:
+            end, name = first + len(traits_of(reduction.statistic).identity), self.parameters.fresh("whole")
+            folded = step(reduction.statistic, "fold", f"{everyones}[{first}:{end}]", 1)
+            code.add(f"{name} = {folded}", reduction.value.line)
+            self.row_fields[reduction], first = replace(self.row_fields[reduction], name=name), end
 
     def source(self, node: Node, row: str, strip: str) -> str:
         """A descriptor and coordinates for one chunk of an input."""

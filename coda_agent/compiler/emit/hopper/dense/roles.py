@@ -16,7 +16,10 @@ class Role:
         self.block, self.plan, self.loops = epilogue.block, epilogue.plan, epilogue.work.loops
         self.tile_count = self.block.batch * self.epilogue.row_tiles * self.epilogue.column_tiles
         self.pingpong, self.split = self.plan.consumers == "pingpong", self.plan.split_k > 1
-        self.cluster = 2 if self.plan.multicast else self.plan.split_k * self.geometry.row_sharers
+        self.cluster = 2 if self.plan.multicast else self.plan.split_k
+        together = self.cluster * self.geometry.members
+        resident = epilogue.work.target.multiprocessors // together * together
+        self.grid = self.tile_count * self.plan.split_k if self.split else min(self.tile_count, resident)
         self.parameters.size("M", self.block.height)
         self.parameters.size("tile_count", self.tile_count)
         self.parameters.size("row_tiles", self.epilogue.row_tiles)
@@ -37,8 +40,8 @@ class Role:
             code.add(f"tile = {first} // {self.cluster}")
         with code.under(f"for tile in range({first}, tile_count, {stride})", when=not self.split):
             place = f"hopper.locate(tile, row_tiles, column_tiles, group, {self.block.batch > 1})"
-            if self.geometry.row_sharers > 1:  # a cluster is one row of tiles
-                place = f"cluster.locate(tile, row_tiles, {self.cluster}, {self.block.batch > 1})"
+            if self.geometry.members > 1:
+                place = f"teams.locate(tile, row_tiles, {self.geometry.members}, {self.block.batch > 1})"
             code.add(f"batch, row_tile, column_tile = {place}")
             yield
 
