@@ -195,10 +195,16 @@ def var_fields(x, mask):
 
 
 @triton.jit
+def quotient(total, count):
+    """Triton's `/` may be two ulps off, which would give equal numbers a variance. `div_rn` calls a subroutine."""
+    rough = total * (1 / count)
+    return rough + (total - rough * count) * (1 / count)
+
+
+@triton.jit
 def var_fold(fields, axis: tl.constexpr):
     count = tl.sum(fields[0], axis)
-    # Triton's `/` may be two ulps off, which would give equal numbers a variance.
-    mean = tl.div_rn(tl.sum(fields[0] * fields[1], axis), tl.maximum(count, 1.0))
+    mean = quotient(tl.sum(fields[0] * fields[1], axis), tl.maximum(count, 1.0))
     deviation = fields[1] - tl.expand_dims(mean, axis)
     return count, mean, tl.sum(fields[2] + fields[0] * deviation * deviation, axis)
 
@@ -206,7 +212,7 @@ def var_fold(fields, axis: tl.constexpr):
 @triton.jit
 def var_merge(a, b):
     count, gap = a[0] + b[0], b[1] - a[1]
-    share = tl.div_rn(b[0], tl.maximum(count, 1.0))
+    share = quotient(b[0], tl.maximum(count, 1.0))
     return count, a[1] + gap * share, a[2] + b[2] + a[0] * share * gap * gap
 
 
