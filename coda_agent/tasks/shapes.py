@@ -71,7 +71,7 @@ def with_tokens(task: Task, count: int, sizes: Sizes | None = None) -> Sizes:
     free = [name for name in _free(task) if name in _row_names(task)]
     changed = sizes | dict.fromkeys(free, 1)
     for name in free:
-        rest = max(1, round(count / tokens_of(task, changed)))
+        rest = max(1, round((count / tokens_of(task, changed)) ** (1 / _row_names(task).count(name))))
         changed[name] = _round(rest if name == free[-1] else math.gcd(rest, sizes[name]), task.multiple_of.get(name, 1))
     return changed
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,6 +60,17 @@ def test_tokens_are_shared_among_the_rows_sizes(count, batch, length):
 
 def test_a_task_is_raced_at_each_count_and_at_each_of_its_own_sizes_once():
     assert [job.case.tokens for job in tasks.select(["moe_int4"], [24, 64], trust=False)] == [24, 64, 512]
+
+
+def test_a_runs_winner_races_the_rewriters_program_at_the_tasks_own_size():
+    winner = min((Path(__file__).parents[2] / "runs/recorded").rglob("best.py"))
+    jobs = tasks.select([str(winner.parent)], [24], trust=True)
+    assert [job.case.sizes for job in jobs] == list(parse_task(jobs[0].case.text, "its task").shapes)
+    assert jobs[0].contenders == ("run", "rewriter") and jobs[0].case.sources == {"run": winner.read_text()}
+
+
+def test_a_size_that_the_rows_have_twice_gets_the_counts_root():
+    assert with_tokens(parse_task(TOY.replace("[B, T, K]", "[T, T, K]").replace("B: 4, ", ""), "toy"), 1000)["T"] == 32
 
 
 def test_a_tasks_file_gets_the_rewriters_program_timed_launch_by_launch(cli, machine, tmp_path):

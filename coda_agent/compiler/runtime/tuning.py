@@ -75,7 +75,7 @@ def _variants(
 def _tuned(program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]) -> list[Plan]:
     chosen = [some[0] for some in candidates]
     draft = lower_with(program, arguments, target, dict(enumerate(chosen)))
-    entries, untimed = {}, {}
+    entries, untimed = {}, dict[int, Launch]()
     for launch in draft.launches:
         if launch.block is None or launch.block in entries:
             continue
