@@ -21,6 +21,7 @@ from coda_agent.primitives.sizes import Size
 # Whether a head or group of this width fits in one tile at every shape. The flag says that it is a whole row.
 Narrow = Callable[[int, bool], bool]
 
+_SMALL = 128  # an input is small beside an array of this many times its size
 POSITIONS = ("argmax", "argmin")
 _CONDITIONS = {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"}
 _EXACT = {"add", "sub", "mul", "neg", "abs", "floordiv", "mod", "minimum", "maximum", "clamp", "where"}  # on integers
@@ -275,9 +276,10 @@ class Graph:
 
     @cached_property
     def vectors(self) -> set[Node]:
-        """What is small enough to compute between blocks: statistics, and arrays with no more entries than one."""
+        """What is small enough to compute between blocks: statistics, arrays like those, and small inputs."""
         sizes = {1} | {node.size for node in self.nodes if isinstance(node, Statistic)}
         found: set[Node] = set()
+        few = max(node.size for node in self.nodes) // _SMALL
         for node in self.nodes:
             match node:
                 case _ if unviewed(node) in self.written:  # only a block may read what a block overwrites
@@ -285,7 +287,7 @@ class Graph:
                 case Statistic() | Constant():
                     small = True
                 case Input():
-                    small = node.size in sizes or node.size in node.shape or not node.dtype.is_floating_point
+                    small = node.size in {*sizes, *node.shape} or node.size <= few or not node.dtype.is_floating_point
                 case View() if isinstance(node.base, Input) and not node.layout.repeats:
                     small = node.size in sizes or node.base in found
                 case View():

@@ -161,6 +161,9 @@ MAPS = {
     "causal mask": Case(1, "x; w", "torch.tril(x @ w.T, 1)"),
     "statistic of an input": Case(2, "x; w", "z = x @ w.T\nreturn z.relu(), (x > 0).float().mean(1)[:, None] * z"),
     "modulation by sequence": Case(1, "xs; w; s: bf16[B, N]; p: bf16[T, N]", "xs @ w.T * (1 + s[:, None]) + p"),
+    "modulation from a small product": Case(
+        2, "xs; w; c: bf16[B, K]; w2", "xs @ w.T * (1 + F.silu(c) @ w2.T)[:, None]"
+    ),
     "condition as an output": Case(1, "x; w", "z = x @ w.T\nreturn z.relu(), z > 0, (z > 0).sum(1)"),
     "branch on a zero": Case(1, "x; w; cap: 0.0", "z = x @ w.T\nreturn torch.tanh(z / cap) * cap if cap else z"),
     "write to a slice": Case(1, "x; w: bf16[2*H, K]", "z = x @ w.T\nz[:, : len(w) // 2] *= 0.5\nreturn z"),
@@ -386,6 +389,12 @@ REDUCTIONS = {
     ),
     "rows, columns and all": Case(1, "x; w; b", Z + "return z, z.amin(1), z.sum(0), z.max(), z.var(0), z.std()"),
     "mean over a sequence": Case(1, "xs; w", "F.gelu(xs @ w.T).mean(1)"),
+    "pooling by a masked softmax": Case(
+        3,
+        "xs; w; g; live: bool[B, T]",
+        "s = ((xs @ w.T).tanh() @ g).masked_fill(~live, -1e4).softmax(1)\nreturn (xs * s[..., None]).sum(1)",
+    ),
+    "product of a mean": Case(2, "xs; w", "F.relu(xs.mean(1) @ w.T)"),
     "sum over batch and sequence": Case(1, "xs; w", "z = F.relu(xs @ w.T)\nreturn z, z.sum((0, 1))"),
     "sum over heads": Case(1, "x; wq", HEADS + "return q, q.relu().sum(1)"),
     "max pool then sum": Case(1, "x; w; b", Z + "return F.max_pool1d(z[:, None], 2)[:, 0].sum(1) * 0.5", groups_of(2)),

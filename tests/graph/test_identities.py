@@ -16,7 +16,10 @@ def test_both_sides_of_an_identity_are_equal(identity):
         "logsumexp": torch.logsumexp,
     }
     names = {name: lambda z, f=f: f(z, 1, keepdim=True) for name, f in reductions.items()}
-    names |= {name: getattr(torch, name) for name in ("exp", "log", "where", "sigmoid", "sqrt", "rsqrt", "eq", "ne")}
+    names |= {
+        name: getattr(torch, name)
+        for name in ("exp", "log", "where", "sigmoid", "sqrt", "rsqrt", "eq", "ne", "maximum")
+    }
     names |= {"var": lambda z: z.var(1, correction=0, keepdim=True), "silu": torch.nn.functional.silu}
     names |= {"int": torch.Tensor.long, "float": torch.Tensor.double, "x": x, "y": y, "m": m, "c": y > 0, "n": 7}
     names["y"] = y.exp() if "log(y)" in identity.pattern else y

@@ -21,6 +21,7 @@ from coda_agent.graph.nodes import (
     Statistic,
     Top,
     View,
+    is_broadcast,
     reductions_in,
     rows_of,
     unviewed,
@@ -103,11 +104,22 @@ class Ledger:
         if isinstance(base, Input):
             lasts = output.aliases or base not in self.graph.written
             return None if lasts and base.dtype == output.dtype else Store(base, output.dtype)
+        return Store(base, output.dtype) if self.needs_a_block(base) else None
+
+    def needs_a_block(self, base: Node) -> bool:
+        """Whether a value is too large to work out between blocks, or is at hand in the block that reduces it."""
         reductions = reductions_in(base)
         groups = list(filter(self.state.is_group, reductions))
         pooled = groups and groups == reductions and all(r.size > rows_of(r) for r in groups)
         spread = any(r.args[0].size == base.size and (r in groups or self.state.is_row(r)) for r in reductions)
-        return Store(base, output.dtype) if base not in self.state.vectors or pooled or spread else None
+        return bool(base not in self.state.vectors or pooled or spread)
+
+    def operand(self, product: Product, operand: Node) -> list[Job]:
+        """The jobs that put a product's operand in memory."""
+        if not (store := operand_store(product, operand)):
+            return []
+        between = not isinstance(product, Mixture) and store.node.size > 1 and not is_broadcast(store.node)
+        return self.fetch(store.node) if between and not self.needs_a_block(store.node) else self.parts(store)
 
     def parts(self, store: Store) -> list[Job]:
         if isinstance(store.node, Concat) and not self.state.can_join(store.node):
@@ -153,8 +165,7 @@ class Ledger:
         if last is None or value.size % rows or (isinstance(job, Store) and job.whole and rows % job.whole.outer):
             return None
         products = scope.products(values_of(job))
-        stores = (operand_store(product, operand) for product in products for operand in product.args)
-        needs = [need for store in stores if store for need in self.parts(store)]
+        needs = [need for product in products for arg in product.args for need in self.operand(product, arg)]
         for step in (*map(scope.step, scope.walk(values_of(job))), last):
             needs += [need for read in step.reads for need in self.fetch(read.source)]
         needs = [need for need in dict.fromkeys(needs) if need not in self.done]

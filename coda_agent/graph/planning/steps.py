@@ -313,8 +313,10 @@ def reduction_step(node: Statistic, scope: Scope) -> Step | None:
     assert isinstance(node, Reduce)
     if node.spread.pattern == (False, True):
         return Step(f"column_{node.op}", node.args, options=_correction(node)) if node.count == rows else None
+    if node.spread.pattern not in ((True, False), (False,)):
+        return None
     if node.size == rows:
         return Step(f"row_{node.op}", node.args, options=_correction(node))
-    if node.size % rows == 0 and node.spread.pattern == (True, False):
+    if node.size % rows == 0:
         return Step(f"group_{node.op}", node.args, numbers=(node.count,), options=_correction(node))
     return None

@@ -61,7 +61,10 @@ class Loader:
         base, layout = unviewed(node), layout_of(node)
         if isinstance(base, Routed):
             layout, shape = strided([(base.shape[0], base.size), *layout.runs], layout.offset), (base.shape[0], *shape)
-        return viewed(self.listing.memory[operand_store(product, node) or base], layout, shape).text
+        store = operand_store(product, node)
+        if store and store not in self.listing.memory:  # it is small, and is worked out between blocks
+            return viewed(self.listing.cast(self.listing.tensor(base), store.dtype), layout, shape).text
+        return viewed(self.listing.memory[store or base], layout, shape).text
 
     def view(self, access: Access, layout: Layout, *shape: int, broadcasts: bool = False) -> str:
         """A load passes over dimensions of size 1."""

@@ -112,7 +112,7 @@ class _BlockPrinter:
         loads = [node for node, step in steps.items() if len(step.reads) == 1 and step.call != "index"]
         if node := max(loads, key=lambda node: (steps[node].call == "tile", not is_broadcast(node)), default=None):
             source, layout = steps[node].reads[0].source, steps[node].reads[0].layout
-            self.texts[node] = name = self.names.local(self.names.given(node), "t")
+            self.texts[node] = name = self.names.local(self.names.given(node), "t", "loaded")
         else:
             source = next(key for key in self.listing.memory if isinstance(key, Input))
             layout, name = strided([(math.prod(shape), 0)]), "_"

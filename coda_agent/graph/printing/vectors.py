@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+import torch
+
 from coda_agent.graph.layout import Shape, strided
 from coda_agent.graph.nodes import (
     Constant,
@@ -61,9 +63,12 @@ class Listing:
             return viewed(self.memory[store or base], layout_of(output.node), output.shape).text
         tensor = self.tensor(base) if base in self.graph.names else self._operand(base, self._shape(base))
         if output.dtype != base.kind or not reductions_in(base):
-            tensor = self.text(call("cast", [tensor.text, dtype_name(output.dtype)]), tensor.shape)
+            tensor = self.cast(tensor, output.dtype)
         layout = layout_of(output.node) if tensor.shape else strided([(output.node.size, 0)])
         return viewed(tensor, layout, output.shape).text
+
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.text(call("cast", [tensor.text, dtype_name(dtype)]), tensor.shape)
 
     def target(self, node: Node, shape: Shape) -> Tensor:
         return viewed(self.memory[unviewed(node)], layout_of(node), shape)

@@ -94,6 +94,7 @@ IDENTITIES = (
     Identity("1 / y * x", "x / y", _y_is_not_repeated),
     Identity("-where(c, 0.0, x)", "where(c, 0.0, -x)"),
     Identity("float(int(x))", "x", _x_is_a_count),
+    Identity("float(maximum(int(x), y))", "maximum(x, y)", _x_is_a_count),
     Identity("1 / sqrt(x)", "rsqrt(x)"),
     Identity("float(int(x))", "float(x)", lambda match: match.names["x"].kind == torch.bool),
     Identity("exp(x - log(y))", "exp(x) / y", _y_is_a_sum_of_exponentials),

@@ -25,6 +25,8 @@ def _stage(node: Node, vectors: Container[Node]) -> Node | None:
     if not isinstance(node, Reduce) or (node.size == 1 and all(arg in vectors for arg in node.args)):
         return None
     value, pattern = node.args[0], node.spread.pattern
+    if node.spread.size > value.size:  # ragged groups, which are adjacent columns
+        return None
     adjacent = pattern == (_KEPT, _REDUCED)
     if (
         node.count <= _UNROLLED

@@ -48,10 +48,11 @@ RULES = (
     Rule(_at_each_node(products.join_sums), optional=True),
     # sum(a @ b) = a @ sum(b), where the sum is over all rows or all columns, and only linear maps lie between.
     Rule(_at_each_node(products.drop_products), optional=True, moves_rounding=True),
-    Rule(lambda graph, _: stage_reductions(graph)),
     # y - logsumexp(z) = (y - max(z)) - log(sumexp(z)), where a mask or a bias may put all of z far from 0.
     Rule(_at_each_node(softmax.subtract_maximum)),
     Rule(_at_each_node(simplify)),
     # max(pad(z)) = max(z) for each group, and the like, where the padding only fills a last group and changes nothing.
     Rule(_at_each_node(padding.drop_padding), optional=True),
+    # This comes last, since any change beneath a reduction undoes the transpose that staging gave it.
+    Rule(lambda graph, _: stage_reductions(graph)),
 )
