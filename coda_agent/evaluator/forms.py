@@ -6,7 +6,6 @@ formula, and this finds a small shape for every way that each of its branches ca
 
 import dataclasses
 import math
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeGuard
@@ -211,17 +210,9 @@ class Forms:
     @cached_property
     def _own_numbers(self) -> set[float]:
         """Those that the task itself states: in its reference, as scalars, and as pinned sizes."""
-
-        def constants(code: types.CodeType | tuple[object, ...]) -> Iterator[float]:
-            for value in code.co_consts if isinstance(code, types.CodeType) else code:
-                if isinstance(value, types.CodeType | tuple):
-                    yield from constants(value)
-                elif isinstance(value, int | float):
-                    yield abs(value)
-
         scalars = [abs(entry.value) for entry in self._task.declared if isinstance(entry, ScalarInput)]
         pinned = [value for values in self._task.pinned.values() for value in values]
-        return {*constants(compile(self._task.code.tree, "", "exec")), *scalars, *pinned}
+        return {*self._task.code.numbers, *scalars, *pinned}
 
     def _elements(self, shapes: Shapes) -> Tensor:
         """Of the largest tensor, among the inputs and the blocks' results."""

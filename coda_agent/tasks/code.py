@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -32,6 +32,19 @@ class Code:
     @property
     def parameters(self) -> list[str]:
         return [parameter.arg for parameter in (*self.definition.args.posonlyargs, *self.definition.args.args)]
+
+    @cached_property
+    def numbers(self) -> set[float]:
+        """The magnitudes of the numbers that are written in it, with arithmetic such as `4 * 1024` worked out."""
+
+        def constants(code: CodeType | tuple[object, ...]) -> Iterator[float]:
+            for value in code.co_consts if isinstance(code, CodeType) else code:
+                if isinstance(value, CodeType | tuple):
+                    yield from constants(value)
+                elif isinstance(value, int | float):
+                    yield abs(value)
+
+        return set(constants(compile(self.tree, self._filename, "exec")))
 
     @cached_property
     def function(self) -> Callable[..., Any]:

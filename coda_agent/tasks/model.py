@@ -74,11 +74,15 @@ class Task:
         return {**{entry.name: entry.value for entry in scalars if isinstance(entry.value, int)}, **sizes}
 
     @property
+    def timed(self) -> dict[str, set[int]]:
+        """The values that each size and integer argument has in the timed shapes."""
+        return {name: {self.bind(sizes)[name] for sizes in self.shapes} for name in self.bind(self.shapes[0])}
+
+    @property
     def pinned(self) -> dict[str, set[int]]:
         """The names that checking holds to their timed values: `fixed` sizes, sizes timed at 1, integer arguments."""
-        timed = {name: {self.bind(sizes)[name] for sizes in self.shapes} for name in self.bind(self.shapes[0])}
         free = self.shapes[0].keys() - self.fixed
-        return {name: values for name, values in timed.items() if name not in free or max(values) <= 1}
+        return {name: values for name, values in self.timed.items() if name not in free or max(values) <= 1}
 
     def placeholders(self, sizes: Mapping[str, int]) -> tuple[Argument, ...]:
         """The declared inputs at these sizes, as meta tensors and numbers."""

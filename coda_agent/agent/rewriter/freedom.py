@@ -1,6 +1,5 @@
 """Which of a task's sizes and scalars are traced as variables, and the values that those take meanwhile."""
 
-import ast
 import itertools
 import math
 import random
@@ -34,10 +33,9 @@ class Freedom:
 
     def primes(self, task: Task, avoided: Collection[int]) -> dict[str, int]:
         """Sizes keep their order, and stay a little under their timed values. No prime divides a number of the task."""
-        timed = {name: max(values) for name, values in _timed(task).items()}
-        numbers = [node.value for node in ast.walk(task.code.tree) if isinstance(node, ast.Constant)]
-        numbers += [*avoided, *timed.values()]
-        taken = math.prod(int(n) for n in numbers if isinstance(n, int | float) and n and n % 1 == 0)
+        timed = {name: max(values) for name, values in task.timed.items()}
+        numbers = [*task.code.numbers, *avoided, *timed.values()]
+        taken = math.prod(int(n) for n in numbers if n and n % 1 == 0)
         primes: dict[str, int] = {}
         for name in sorted(timed, key=timed.__getitem__):
             if name in self.sizes and self.sizes[name].has(symbol(name)):
@@ -58,7 +56,7 @@ def floats(task: Task, seed: int) -> dict[str, float]:
 
 def freedoms(task: Task) -> list[Freedom]:
     """What the task declares, the most general first. The last has only the sizes that the evaluator varies."""
-    timed = _timed(task)
+    timed = task.timed
     integers = {name: value for name, value in _scalars(task, int).items() if value > _STRUCTURAL}
     varied = [name for name in task.shapes[0] if len(task.pinned.get(name, ())) != 1]
     widest = [
@@ -89,10 +87,6 @@ def narrower(task: Task) -> Freedom:
 
 def _scalars(task: Task, kind: type) -> dict[str, Any]:
     return {e.name: e.value for e in task.declared if isinstance(e, ScalarInput) and isinstance(e.value, kind)}
-
-
-def _timed(task: Task) -> dict[str, list[int]]:
-    return {name: [task.bind(sizes)[name] for sizes in task.shapes] for name in task.bind(task.shapes[0])}
 
 
 def _denominators(task: Task, name: str) -> list[int]:

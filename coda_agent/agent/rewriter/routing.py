@@ -1,6 +1,5 @@
 """Finds the input of a task that chooses experts, and the ways to trace the reference with it."""
 
-import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -88,8 +87,8 @@ def routings(task: Task) -> list[Routed]:
             else:
                 chooses = bool(task.prepare) and stack.values != "normal"
             if chooses and count not in ids.shape:
-                numbers = {node.value for node in ast.walk(task.code.tree) if isinstance(node, ast.Constant)}
-                written_in = any(size.at(task.bind(task.shapes[0])) in numbers for size in (count, ids.shape[-1]))
+                sizes = task.bind(task.shapes[0])
+                written_in = any(size.at(sizes) in task.code.numbers for size in (count, ids.shape[-1]))
                 return [Routed(task, ids, count, way) for way in get_args(Way)[: None if written_in else 1]]
     return []
 
