@@ -1,6 +1,7 @@
 """Reductions with a payload, and ragged groups, on the inputs that are hard for them, on every back end."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from coda_agent.compiler.lowering import candidate_plans, lower_with
 from coda_agent.compiler.plan import Plan, sharing
 from coda_agent.primitives import parse, verify
 from coda_agent.tasks import builtin_solution, load_task, meta_arguments
-from tests.compiler.cases import assert_matches_meaning
+from tests.compiler.cases import Case, assert_matches_meaning
+from tests.compiler.plans import every_hopper_plan
 
 H100 = Target.named("sm_90")
 SOURCE = """
@@ -89,6 +91,36 @@ def test_a_block_can_use_its_own_positions_and_expectations(check):
 def test_groups_of_any_width_count_only_their_own_columns(check, width, span):
     x = drawn_from([-1.0, -2.0, -4.0], 3, width)
     check(", ".join(f"group_{name}(x, {span})" for name in ("mean", "var", "argmax")), x)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_pass_over_narrow_rows_finishes_its_own_lists(device):
+    source = """
+def kernel(x):
+    with tiles(x) as t:
+        (best, where), peak, (_, least) = row_topk(t, 3), row_max(t), row_topk(t, 1, False)
+    return 2 * best, peak, where, least"""
+    assert len(assert_matches_meaning(source, [torch.randn(2, 150, 12, device=device)]).launches) == 1
+
+
+IN_TURN = Case(
+    "a: half[M, K]; w: half[N, K]; c: half[M, 136]; d: half[136, N]",
+    """
+    with gemm(a @ w.T, c @ d) as (p, q):
+        out = store(p - q), row_logsumexp(q), row_expectation(p, p - q)
+    return out
+    """,
+)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("multicast", [False, True])
+@pytest.mark.parametrize(("consumers", "columns"), [("cooperative", 192), ("cooperative", 128), ("pingpong", 96)])
+def test_products_that_take_turns_share_the_ring(consumers, columns, multicast):
+    arguments = IN_TURN.arguments({"M": 2312, "N": 4104, "K": 328}, device="cuda")
+    (plans,) = every_hopper_plan(IN_TURN.source, arguments)
+    plan = next(plan for plan in plans if (plan.consumers, plan.tile_m, plan.tile_n) == (consumers, 128, columns))
+    assert_matches_meaning(IN_TURN.source, arguments, plans={0: replace(plan, multicast=multicast)})
 
 
 def lowered(source, *arguments):

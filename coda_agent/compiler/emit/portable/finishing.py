@@ -11,6 +11,7 @@ from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
 from coda_agent.primitives.ir import Buffer, Node, Scalar, View
+from coda_agent.primitives.lanes import padded
 
 
 def finished_by(work: Workload, plan: Plan, wanted: Sequence[View]) -> list[Buffer]:
@@ -21,14 +22,14 @@ def finished_by(work: Workload, plan: Plan, wanted: Sequence[View]) -> list[Buff
 
     def at_hand(node: Node) -> bool:
         if node.op is ir.REDUCED:
-            return node.attribute in block.reductions and node.attribute.axis == "row" and node.shape == block.row_shape
+            return node.attribute in block.reductions and node.attribute.axis == "row"
         return node.op.elementwise or isinstance(node.type, Scalar)
 
     def finished(vector: Node) -> bool:
         nodes = list(ir.walk([vector]))
         return all(map(at_hand, nodes)) and any(node.op is ir.REDUCED for node in nodes)
 
-    buffers = dict.fromkeys(view.buffer for view in wanted if math.prod(view.buffer.shape) == block.rows)
+    buffers = dict.fromkeys(view.buffer for view in wanted)
     return [buffer for buffer in buffers if buffer.computed and finished(buffer.computed)]
 
 
@@ -39,11 +40,20 @@ def finish_rows(epilogue: Epilogue) -> None:
         for node in ir.walk([buffer.computed], names.__contains__):
             if node.op is ir.REDUCED:
                 fields = epilogue.row_fields[epilogue.servers[node.attribute]]
-                expression, rows = step(node.attribute.statistic, "result", fields.name), epilogue.rows(fields.frame)
+                expression = step(node.attribute.statistic, "result", fields.name)
             else:
                 expression = maps.expression(node, [names[operand] for operand in node.operands], parameters)
             names[node] = parameters.fresh("v")
             code.add(f"{names[node]} = {expression}", node.line)
         out = parameters.pointer("out", epilogue.memory.find_writable(View(buffer, buffer.shape)))
         narrowed = f"arithmetic.narrow({names[buffer.computed]}, {TYPES[buffer.dtype][1]})"
-        code.add(f"tl.store({out} + {rows}, {narrowed}, {rows} < row_end)", buffer.computed.line)
+        index, end = epilogue.rows(fields.frame), "row_end"
+        if (
+            entries := math.prod(buffer.shape[len(epilogue.block.row_shape) :])
+        ) > 1:  # a list has a padded run of lanes
+            first, end = (f"{row}.to(tl.int64) * {entries}" for row in ("first_row", "row_end"))
+            lanes = f"tl.arange(0, {epilogue.plan.rows * padded(entries)})"
+            index = epilogue.name(
+                code, "index", f"tiles.padded_columns({first}, {lanes}, {end}, {entries}, {padded(entries)})"
+            )
+        code.add(f"tl.store({out} + {index}, {narrowed}, {index} < {end})", buffer.computed.line)
