@@ -65,14 +65,17 @@ def side_by_side(size):
 
 @gluon.constexpr_function
 def polling(fields, count):
-    """A loop that reads all of a thread's words at once: `fields` of them at each of `count` addresses."""
+    """Reads a thread's words at once, `fields` at each of `count` addresses; and then again those that are late."""
     total = fields * count
-    lines = [f"{{ .reg .pred p; .reg .b64 word<{total}>; .reg .b32 turn; again: setp.ne.b32 p, 0, 0;"]
-    for at in range(total):
-        lines.append(f"ld.relaxed.gpu.global.b64 word{at}, [${total + at % count} + {at // count * ROWS.value * 8}];")
-    for at in range(total):
-        lines.append(f"mov.b64 {{${at}, turn}}, word{at}; setp.ne.or.b32 p, turn, ${total + count}, p;")
-    return " ".join([*lines, "@p bra again; bar.warp.sync -1; }"])
+    loads = [
+        f"ld.relaxed.gpu.global.b64 word{at}, [${total + at % count} + {at // count * ROWS.value * 8}];"
+        for at in range(total)
+    ]
+    lines = [f"{{ .reg .pred late, any; .reg .b64 word<{total}>; .reg .b32 turn;", *loads, "again: mov.pred any, 0;"]
+    for at, load in enumerate(loads):
+        lines.append(f"mov.b64 {{${at}, turn}}, word{at}; setp.ne.b32 late, turn, ${total + count};")
+        lines.append(f"@late {load} or.pred any, any, late;")
+    return " ".join([*lines, "@any bra again; bar.warp.sync -1; }"])
 
 
 @gluon.constexpr_function

@@ -79,7 +79,7 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
     for launch in draft.launches:
         if launch.block is None or launch.block in entries:
             continue
-        if len(candidates[launch.block]) > 1 and _worth_tuning(launch):
+        if len(candidates[launch.block]) > 1 and (_worth_tuning(launch) or candidates[launch.block][-1].rest):
             sizes = block_class(program.blocks[launch.block], Memory(arguments))
             key = (launch.source, candidates[launch.block], sizes, target, triton.__version__, METHOD)
             entries[launch.block] = cache.entry("tuning", key, ".txt")
