@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -57,8 +57,8 @@ _STORES_LOSE = (
     "Where a stored tile later meets its own statistic, as in a softmax, take the statistic of `cast(x, dtype)`."
 )
 ARITHMETIC_LOSES = (
-    "The program's fp32 arithmetic overflows or underflows. Use a stable form, such as `row_logsumexp`, `tanh` or "
-    "`softplus`, or subtract `row_max` before an `exp`."
+    "The program's fp32 arithmetic overflows, underflows or magnifies its rounding. Use a stable form, such as "
+    "`row_logsumexp`, `tanh` or `softplus`, or subtract `row_max` before an `exp`."
 )
 
 
@@ -257,43 +257,41 @@ def _reports(readings: Mapping[int, Reading]) -> dict[int, str]:
 
 
 def _check_lowering(executable: Executable, results: Sequence[Tensor], case: Case) -> dict[int, Reading]:
-    program, rounds = executable.program, traits(case.task).rounds
+    program, rounds, expected = executable.program, traits(case.task).rounds, case.expected
     # In a bf16 task, fp32's own error is usually far inside the limit, so a statistic of any size can be held to it.
     statistics = [at for at, x in enumerate(results) if (x.dtype, case.task.dtype) == (torch.float32, torch.bfloat16)]
-    indices = [
-        at for at, x in enumerate(results) if lowering_applies(x) or at in statistics or case.expected[at].indices
-    ]
+    indices = [at for at, x in enumerate(results) if lowering_applies(x) or at in statistics or expected[at].indices]
     rounded = results_of(program, case, rounded=True) if indices else ()
-    readings = {index: check_lowering(results[index], rounded[index], case.expected[index]) for index in indices}
+    readings = {index: check_lowering(results[index], rounded[index], expected[index]) for index in indices}
+    if not _reports(readings):
+        return readings
+    in_fp32 = results_of(program, case, rounded=True, dtype=torch.float32)
     if doubted := [index for index in statistics if readings[index].report]:
         # Not one that follows a 16-bit store or cast, though: among few elements, one flipped bit is over the limit.
         # Nor a small difference of large terms, on which PyTorch in fp32 comes near the limit too.
-        unrounded, in_fp32 = results_of(program, case), results_of(program, case, rounded=True, dtype=torch.float32)
+        unrounded = results_of(program, case)
         for index in doubted:
-            cancels = check_lowering(in_fp32[index], rounded[index], case.expected[index]).share > 1 / 64
+            cancels = check_lowering(in_fp32[index], rounded[index], expected[index]).share > 1 / 64
             if rounds or cancels or not torch.allclose(rounded[index], unrounded[index], 2**-23, 0, True):
                 del readings[index]
-    # A decision that a kernel's own sums or roundings can turn is turned by every other nudge in fp32.
-    for draw in range(_NUDGES if case.decisions.any else program.passes > 1) if _reports(readings) else ():
-        dtype = torch.float32 if case.decisions.any else torch.float64
-        nudged = results_of(program, case.nudge(draw + 1), rounded=True, dtype=dtype)
-        for index in _reports(readings):
+
+    def faithful_runs() -> Iterator[tuple[Sequence[Tensor], int]]:
+        """Other runs of the meaning, each with how many times as far off a kernel may be."""
+        yield in_fp32, 3
+        # A decision that a kernel's own sums or roundings can turn is turned by every other nudge in fp32.
+        for draw in range(_NUDGES if case.decisions.any else program.passes > 1):
+            dtype = torch.float32 if case.decisions.any else torch.float64
             # A kernel may turn every value that is exactly on a boundary, where a nudge turns half of them.
-            margin = 2 if rounds or case.expected[index].indices else 1
-            readings[index] = check_lowering(
-                results[index], rounded[index], case.expected[index], nudged[index], margin
-            )
-        if not _reports(readings):
-            break
-    # Nor need a kernel be closer than the last bits of terms that cancel.
-    if _reports(readings) and (
-        found := _cancellation(program, case, list(map(deviation, results, rounded)), FP32_BITS)
-    ):
-        for index in _reports(readings):
-            shaken = rounded[index] + found.effects[index]
-            readings[index] = check_lowering(results[index], rounded[index], case.expected[index], shaken)
-    if reports := _reports(readings):
-        reject("lowering", case, reports, _backends(executable))
+            margin = 2 if rounds or any(one.indices for one in expected) else 1
+            yield results_of(program, case.nudge(draw + 1), rounded=True, dtype=dtype), margin
+        if found := _cancellation(program, case, list(map(deviation, results, rounded)), FP32_BITS):
+            yield list(map(torch.add, rounded, found.effects)), 1
+
+    runs = faithful_runs()
+    while reports := _reports(readings):
+        if not (run := next(runs, None)):
+            reject("lowering", case, reports, _backends(executable))
+        readings |= {at: check_lowering(results[at], rounded[at], expected[at], run[0][at], run[1]) for at in reports}
     return readings
 
 

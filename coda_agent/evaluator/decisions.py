@@ -184,7 +184,8 @@ class _Ordering:
         options = {one.name: one.default_value for one in parameters} | kwargs
         options |= {one.name: value for one, value in zip(parameters, args, strict=False)}
         self._result, self.indices = result, result if isinstance(result, Tensor) else result[1]
-        x, self._dim = (args[0].flatten(), 0) if options["dim"] is None else (args[0], options["dim"])
+        x = args[0].flatten() if options["dim"] is None else args[0]
+        self._dim: int = options["dim"] or 0
         self._outer = x.movedim(self._dim, -1).shape[:-1]
         self.rows = x.movedim(self._dim, -1).reshape(-1, x.shape[self._dim])
         self.count, self._single = self.indices.numel() // len(self.rows), name not in ("topk", "sort")

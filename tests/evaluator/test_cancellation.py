@@ -44,9 +44,10 @@ def test_the_step_that_cancels_is_named(reference, block, extra, line, step):
         ("(z + 1e-5 * c.float()).logsumexp(1) - z.logsumexp(1)", TWO_LOGSUMEXPS, C),
         ("(1 - torch.cos(z)).to(a.dtype)", "y = store(1 - cos(acc))", None),
         ("torch.tanh(z / 4).to(a.dtype)", "y = store(2 * sigmoid(acc / 2) - 1)", None),
+        ("torch.exp(z / 8).to(a.dtype)", "y = store(exp(acc / 80000) ** 10000.0)", None),
         ("-(z.softmax(1) * z.log_softmax(1)).sum(1)", "y = row_logsumexp(acc) - row_expectation(acc, acc)", None),
     ],
-    ids=["two logsumexps", "in a block", "within bf16's rounding", "entropy"],
+    ids=["two logsumexps", "in a block", "within bf16's rounding", "magnified within it", "entropy"],
 )
 def test_a_program_that_loses_no_more_than_pytorch_is_accepted(reference, block, extra):
     assert outcome(*pair(reference, block, extra)).failure is None
