@@ -428,6 +428,11 @@ EXPECTATIONS = {
         TWO_HEADS + "; left_out: bool[N]",
         ST + "return (t.softmax(1) * s.log_softmax(1)).masked_fill(left_out, 0).sum(1)",
     ),
+    "entropy over some classes": Case(
+        1,
+        f"x; w: {weight('V, K')}; left_out: bool[V]",
+        "torch.special.entr((x @ w.T).masked_fill(left_out, -1e9).softmax(1)).sum(1)",
+    ),
     "expected value": Case(1, "x; w; g", "(x @ w.T).softmax(-1) @ g"),
     "masked softmax": Case(1, "x; w; keep: bool[M, N]", "(x @ w.T).masked_fill(~keep, -1e9).softmax(-1)"),
 }

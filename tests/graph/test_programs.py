@@ -92,6 +92,9 @@ def test_a_cast_that_is_the_operator_is_kept(dtype, name):
         "z.softmax(1).to(x.dtype) @ w",
         "F.cross_entropy(z, labels, reduction='none')",
         "z.softmax(1).topk(2).values",
+        "(z.softmax(1) * z.log_softmax(1)).sum(1)",
+        "F.cross_entropy(z, labels, label_smoothing=0.1)",
+        "z.log_softmax(1).mean(1)",
     ],
 )
 def test_a_softmax_of_a_wholly_masked_row_is_uniform(body):

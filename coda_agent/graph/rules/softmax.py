@@ -21,7 +21,7 @@ from coda_agent.graph.nodes import (
     walk,
 )
 from coda_agent.graph.rules.identities import simplify
-from coda_agent.graph.rules.statistics import masked, separated, unmasked, waits
+from coda_agent.graph.rules.statistics import masked, may_cancel, separated, unmasked, waits
 
 # A value as a sum: for each softmax, named by its logsumexp, what that multiplies. `None` names the rest.
 Weighted = dict[Reduce | None, Node]
@@ -42,7 +42,9 @@ def weigh_by_softmax(node: Node) -> Node | None:
             continue
         rest = compose(node.spread, inverse(lse.spread))  # what is left to sum, after the softmax's own runs
         terms = separated(payload, lse.spread, lambda value: waits(value) or is_broadcast(value))
-        if rest is None or compose(rest, lse.spread) != node.spread or any(waits(term.body) for term in terms):
+        if rest is None or compose(rest, lse.spread) != node.spread:
+            return None
+        if may_cancel(payload) or any(waits(term.body) for term in terms):
             return None
         total = fold("add", [apply("mul", term.scale, _expectation(lse, term.body)) for term in terms])
         totals.append(apply("div", reduce(node.op, total, spread_of(rest)), lse.count if node.op == "mean" else 1))

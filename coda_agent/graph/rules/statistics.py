@@ -1,6 +1,7 @@
 """Rules for reductions. Their aim is that no reduction has to wait for another over the same values."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,12 @@ from coda_agent.graph.algebra import apply, constant, fold, narrowed, opened, ra
 from coda_agent.graph.layout import Layout, moving, spreading
 from coda_agent.graph.nodes import (
     POSITIONS,
+    Constant,
     Iota,
+    Map,
     Node,
     Pick,
+    Real,
     Reduce,
     Statistic,
     Top,
@@ -25,6 +29,7 @@ from coda_agent.graph.nodes import (
 from coda_agent.graph.rules.identities import simplify
 
 MAX_TERMS = 6
+_FAR = 1e3  # from 0, for a logit
 _INCREASING = {"exp", "log", "sqrt", "sigmoid", "tanh", "softplus"}  # strictly, so that they make no ties
 
 
@@ -78,6 +83,26 @@ def masked(choice: Sequence[Node], value: Node) -> Node:
 def waits(value: Node) -> bool:
     """Whether the value needs a reduction over all of its own elements."""
     return any(reduction.args[0].size == value.size for reduction in reductions_in(value))
+
+
+def may_cancel(value: Node) -> bool:
+    """Whether the value needs the logsumexp of a row that a mask may put wholly at -1e9.
+
+    A sum of its log-probabilities cannot then be taken apart, since fp32 would lose the difference of the parts.
+    """
+
+    def masks(node: Node, lse: Reduce) -> bool:
+        op, args = opened(node)
+        if op == "where":
+            fills = [arg.value for arg in args[1:] if isinstance(arg, Constant)]
+            suspects = args[:1] if any(isinstance(c, Real) or _FAR <= abs(c) < math.inf for c in fills) else ()
+        else:
+            suspects = tuple(arg for arg in args if not arg.depth) if op in ("add", "sub") and node.depth else ()
+        crosswise = spreading([run.extent for run in lse.spread.runs], [not kept for kept in lse.spread.pattern])
+        return not all(narrowed(suspect, crosswise) for suspect in suspects)  # one row is like another
+
+    sums = (r for r in reductions_in(value) if isinstance(r, Reduce) and r.op == "logsumexp")
+    return any(masks(node, r) for r in sums for node in walk(r.args, lambda n: n.args if isinstance(n, Map) else ()))
 
 
 def _combined(op: str, left: list[Term], right: list[Term]) -> list[Term]:
@@ -184,7 +209,7 @@ def reduce_early(node: Node) -> Node | None:
             return apply(op, reduced(args[0]))
         if node.op not in ("sum", "mean"):
             return simplify(reduce(node.op, value, node.spread, node.correction))
-        terms = separated(value, node.spread, waits)
+        terms = separated(value, node.spread, lambda part: waits(part) and not may_cancel(part))
         return fold("add", [apply("mul", term.scale, reduce(node.op, term.body, node.spread)) for term in terms])
 
     return reduced(node.args[0])
