@@ -9,7 +9,8 @@ import torch
 from coda_agent.compiler import Executable, Target
 from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.timer import Uncapturable
-from coda_agent.evaluator import Evaluator, Verdict, client, feedback, suite, trial
+from coda_agent.evaluator import Evaluator, Verdict, client, feedback, suite, timed, trial
+from coda_agent.evaluator.checks import check_ties
 from coda_agent.evaluator.judge import Judge
 from coda_agent.evaluator.machine import Machine
 from coda_agent.evaluator.roofline import H100
@@ -146,3 +147,11 @@ def test_a_chain_is_checked_and_timed_on_hopper():
     profile = verdict.profiles[0]
     assert set(profile.baselines_us) == {"eager", "torch.compile"}
     assert [launch.backend for launch in profile.launches if launch.kind == "gemm"] == ["hopper", "hopper"]
+
+
+def test_the_timed_plans_meet_exact_ties_if_the_reference_orders_values(bench, monkeypatch):
+    met = []
+    monkeypatch.setattr(timed, "check_ties", lambda kernels, case: met.append(check_ties(kernels, case)))
+    greedy = task("return (a @ w.T).argmax(1)", shapes=SHAPE)
+    assert bench.judge(greedy).submit(program("y = row_argmax(acc)")).correct
+    assert len(met) == 1
