@@ -273,10 +273,10 @@ class Builder:
         while narrow := next((node for node in nodes if _must_spread(node, nodes)), None):
             nodes = [self.spread(node) if node is narrow else node for node in nodes]
         widths = [node.width or 0 for node in nodes if node.definite]
-        for width in widths if len(set(widths)) > 1 else ():
-            covering = [self._covering(node, width) for node in nodes]
-            if all(node.width == width for node in covering if node.definite):
-                nodes, widths = covering, [width]
+        for choice in widths if len(set(widths)) > 1 else ():
+            covering = [self._covering(node, choice) for node in nodes]
+            if all(node.width == choice for node in covering if node.definite):
+                nodes, widths = covering, [choice]
                 break
         width = next(iter(widths), None)
         for node, value in zip(nodes, values, strict=True):

@@ -39,7 +39,7 @@ def fold_groups(
         return f"tiles.groups({epilogue.fill(expression, frame)}, {run})"
 
     idle = frame.lanes.period > 1 or epilogue.placement.width_of(frame.lanes) % run
-    mask = " & ".join(filter(None, [chosen, idle and epilogue.mask(frame, False, True)]))
+    mask = " & ".join(filter(None, [chosen, epilogue.mask(frame, False, True) if idle else ""]))
     operands = [f"tiles.groups({value.name}, {run})" for value in values]
     fields = partials.fields_of(
         statistic, operands, lambda: in_runs(_in_group(epilogue, frame, span)), in_runs(mask) if mask else None
