@@ -18,15 +18,34 @@ _HEADLINES: dict[FailureKind, str] = {
 }
 _OURS = "This is a fault in coda-agent or the machine, not in the program. Another way of writing it may avoid it."
 
-# A good kernel sustains about 70% of a data sheet's peak, so only a share well below that is worth a remark.
-_FAR_FROM_ROOFLINE = 0.45
-_WORTH_ADVICE = 0.05  # of the program's time
+_WORTH_ADVICE = 0.05  # of the program's time, for a launch
+_WORTH_MENDING = 0.15  # of the program's time, for one cause in one launch
+_WORTH_NAMING = 0.1  # of a launch's time
 _HARMLESS_SPILL_BYTES = 300
+_LEAN = 1.2  # a program whose roofline is within this of the speed of light moves few needless bytes
 
-_ESTIMATE = (
-    "With no GPU the time is a roofline. Hints (`tile=`, `schedule=`) cannot change it: "
-    "only fewer blocks, operations or bytes can."
-)
+# What the estimate can put a launch's time down to, and what an author can do about that.
+_CAUSES = {
+    "product": ("the product", ""),
+    "alu": (
+        "ALU arithmetic",
+        "Use fewer and cheaper maps and reductions, and do what is the same along a row between blocks.",
+    ),
+    "sfu": (
+        "special functions",
+        "Each exponential, root or division takes as long as 8 other instructions. Compute each once, and multiply "
+        "by a reciprocal that was worked out between blocks.",
+    ),
+    "waits": ("the epilogue's moving of data", "Load, store and reduce fewer full tiles, or narrower ones."),
+    "bytes": ("memory traffic", "Pass fewer or narrower tensors between blocks, and read each input once."),
+    "spills": ("spills", ""),
+    "launch": ("starting up", ""),
+    "idle": (
+        "an idle last wave",
+        "Its tiles do not fill the GPU evenly. Where other products have the same left operand and width, compare one "
+        "block for all with a block for each.",
+    ),
+}
 
 
 def feedback(verdict: Verdict) -> str:
@@ -37,8 +56,11 @@ def feedback(verdict: Verdict) -> str:
         for profile in verdict.profiles:
             lines += _profile(profile)
         lines += dict.fromkeys(f"- {tip}" for profile in verdict.profiles for tip in _advice(profile))
-        if verdict.profiles and not verdict.measured:
-            lines.append(_ESTIMATE)
+        if verdict.estimated_for and not verdict.measured:
+            lines.append(
+                "An estimate is usually within a quarter of the true time, so trust only large differences. "
+                "Hints (`tile=`, `schedule=`) rarely help, since on a GPU the compiler times its own plans."
+            )
     return "\n".join([*lines, *(f"Note: {note}" for note in verdict.notes)])
 
 
@@ -50,7 +72,8 @@ def headline(verdict: Verdict) -> str:
     if verdict.time_us is None:
         return f"{correct}."
     if verdict.speedup is None:
-        return f"{correct}. Not timed; the roofline estimate is {verdict.time_us:,.1f} us."
+        kind = f"estimate for an {verdict.estimated_for}" if verdict.estimated_for else "roofline estimate"
+        return f"{correct}. Not timed; the {kind} is {verdict.time_us:,.1f} us."
     return f"{correct}: {verdict.time_us:,.1f} us on {verdict.device}, {verdict.speedup:.2f}x the fastest baseline."
 
 
@@ -63,8 +86,12 @@ def describe_launch(launch: Launch) -> str:
     if launch.time_us:
         facts = [f"{launch.time_us:,.1f} us, {launch.roofline_us / launch.time_us:.0%} of its roofline ({roofline})"]
     else:
-        facts = [f"estimate {roofline}"]
-    facts += [f"{launch.bound}-bound", f"{launch.bytes / 1e6:,.1f} MB"]
+        facts = [f"estimate {launch.estimate_us or launch.roofline_us:,.1f} us"]
+    causes = [
+        f"{_CAUSES[cause][0]} ({share:.0%})" for cause, share in _shares(launch).items() if share >= _WORTH_NAMING
+    ]
+    limit = f"{'by the estimate ' * bool(launch.time_us)}limited by {', then '.join(causes)}"
+    facts += [limit if causes else f"{launch.bound}-bound", f"{launch.bytes / 1e6:,.1f} MB"]
     if launch.flops:
         facts.append(f"{launch.flops / 1e9:,.1f} GFLOP")
     if launch.registers is not None:
@@ -91,17 +118,33 @@ def _profile(profile: Profile) -> Iterator[str]:
         yield f"  {describe_launch(launch)}"
 
 
+def _shares(launch: Launch) -> dict[str, float]:
+    return {cause: us / (launch.estimate_us or 1) for cause, us in launch.causes_us.items() if cause in _CAUSES}
+
+
 def _advice(profile: Profile) -> Iterator[str]:
-    has_product = any(launch.kind == "gemm" for launch in profile.launches)
+    starting = 0.0
     for launch in profile.launches:
-        share = (launch.time_us or launch.roofline_us) / (profile.time_us or 1)
+        share = (launch.time_us or launch.estimate_us or launch.roofline_us) / (profile.time_us or 1)
+        starting += share * _shares(launch).get("launch", 0)
         if share >= _WORTH_ADVICE:
-            yield from (f"Line {launch.line}: {tip}" for tip in _launch_advice(launch, share, has_product))
+            yield from (f"Line {launch.line}: {tip}" for tip in _launch_advice(launch, share, profile))
         yield from launch.conversions
+    if len(profile.launches) > 1 and starting >= 2 * _WORTH_MENDING:
+        yield (
+            f"Starting {len(profile.launches)} launches takes {min(starting, 1):.0%} of the time. Each block is one, "
+            "and so is each round of reductions that must be finished before the program can go on."
+        )
 
 
-def _launch_advice(launch: Launch, share: float, has_product: bool) -> Iterator[str]:
-    if launch.kind == "tiles" and has_product:
+def _launch_advice(launch: Launch, share: float, profile: Profile) -> Iterator[str]:
+    shares, has_product = _shares(launch), any(other.kind == "gemm" for other in profile.launches)
+    arithmetic = shares.get("alu", 0) + shares.get("sfu", 0)
+    if sum(other.roofline_us for other in profile.launches) <= _LEAN * profile.limit_us:
+        shares.pop("bytes", None)
+    # Moving a block's work into an epilogue saves its bytes and its launch, but none of its arithmetic.
+    if launch.kind == "tiles" and has_product and arithmetic < 0.5:
+        shares.pop("bytes", None)
         yield (
             f"a `tiles` block is an extra trip through memory, and takes {share:.0%} of the time. Can its work move "
             "into a product's epilogue? A row scale commutes with the next product, and a reduction can be taken "
@@ -115,11 +158,10 @@ def _launch_advice(launch: Launch, share: float, has_product: bool) -> Iterator[
         yield f"not on the Hopper back end: {launch.reason}"
     if (launch.spill_bytes or 0) > _HARMLESS_SPILL_BYTES or launch.serialized_wgmma:
         symptom = "the matrix instructions are serialized" if launch.serialized_wgmma else "they spill"
-        # Where there are times, the tuner has already tried both schedules.
-        hint = ', or try `schedule="cooperative"`' if launch.backend == "hopper" and not launch.time_us else ""
-        yield f"registers are short, so {symptom}. Keep fewer full tiles alive at once{hint}."
-    if launch.kind == "gemm" and launch.time_us and launch.roofline_us < _FAR_FROM_ROOFLINE * launch.time_us:
-        yield (
-            "far from its roofline. Load and store fewer full tiles, and do arithmetic that is the same along a row "
-            "between blocks. Hints rarely help, since the compiler has timed its plans."
-        )
+        yield f"registers are short, so {symptom}. Keep fewer full tiles alive at once."
+    for cause, part in shares.items() if launch.plan else ():
+        name, remedy = _CAUSES[cause]
+        if remedy and part * share >= _WORTH_MENDING:
+            yield f"{part * share:.0%} of the time goes to {name}. {remedy}"
+    if launch.kind == "gemm" and arithmetic > 0.5:
+        yield "its arithmetic outlasts its product. Compare storing the product, and doing it in a `tiles` block."

@@ -11,12 +11,12 @@ from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.timer import Clock
 from coda_agent.compiler.toolchain.cache import cache_dir
 from coda_agent.errors import InputError, MachineError
-from coda_agent.evaluator.roofline import H100, Roofline
+from coda_agent.evaluator.roofline import H200, Roofline
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`target` and `roofline` are what profiles speak of: with no GPU, and so no `clock`, an H100."""
+    """`target` and `roofline` are what profiles speak of: with no GPU, and so no `clock`, an H200."""
 
     name: str
     device: torch.device
@@ -32,7 +32,7 @@ def find_machine(device: str | None = None, waiting: Callable[[], None] = lambda
     if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
         raise InputError(f"`{device}` is not a device: use cpu, cuda or cuda:N")
     if kind == "cpu":
-        return Machine("cpu", torch.device("cpu"), Target.named("sm_90"), H100, DeviceLock(None), None)
+        return Machine("cpu", torch.device("cpu"), Target.named("sm_90"), H200, DeviceLock(None), None)
     if int(number or 0) >= torch.cuda.device_count():
         raise MachineError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
     gpu = torch.device("cuda", int(number or torch.cuda.current_device()))

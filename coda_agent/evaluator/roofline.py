@@ -41,4 +41,4 @@ class Roofline:
         return 1e6 * size / self.bandwidth
 
 
-H100 = Roofline(clocks=132 * 1.98e9, tensor_rate=4096, bandwidth=3.35e12, cache_bytes=50 << 20)
+H200 = Roofline(clocks=132 * 1.98e9, tensor_rate=4096, bandwidth=4.8e12, cache_bytes=50 << 20)

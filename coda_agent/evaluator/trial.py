@@ -146,7 +146,8 @@ class Trial:
             self._cases += 1
 
     def _estimate(self, sizes: Sizes, executable: Executable) -> Profile:
-        return estimate(executable, sizes, meta_arguments(self._task, sizes), self._machine.roofline)
+        arguments, machine = meta_arguments(self._task, sizes), self._machine
+        return estimate(executable, sizes, arguments, machine.roofline, tuned=machine.clock is not None)
 
     def _lower(
         self, sizes: Sizes, target: Target, backend: str | None = None, plans: Mapping[int, Plan] | None = None

@@ -30,6 +30,8 @@ class Failure(_Value):
 class Launch(_Value):
     """`time_us` is there only if it was measured. `epilogue` says whether it hides under the next product.
 
+    `causes_us` divides `estimate_us` among what it is spent on, the largest first.
+
     `conversions` has a sentence for each change of register layout that the program forces.
     """
 
@@ -50,13 +52,16 @@ class Launch(_Value):
     serialized_wgmma: bool = False
     epilogue: str = ""
     conversions: tuple[str, ...] = ()
+    estimate_us: float | None = None
+    causes_us: dict[str, float] = {}
 
 
 class Profile(_Value):
     """A correct program at one of the task's timed shapes.
 
-    `time_us` is the launches' roofline time unless `measured`. `limit_us` is the speed of light: the program's
-    products at peak rate, or one trip through memory for each input and output, whichever is longer.
+    Unless `measured`, `time_us` is an estimate for the GPU that `estimated_for` names. Before version 4 of the checker
+    none is named, and it is a roofline. `limit_us` is the speed of light: the program's products at peak rate, or one
+    trip through memory for each input and output, whichever is longer.
     """
 
     sizes: dict[str, int]
@@ -65,6 +70,7 @@ class Profile(_Value):
     time_us: float
     limit_us: float
     baselines_us: dict[str, float] = {}
+    estimated_for: str = ""
 
     @property
     def baseline_us(self) -> float | None:
@@ -102,6 +108,10 @@ class Verdict(_Value):
     def cut_short(self) -> bool:
         """The worker hung, crashed or ran out of memory, so this says nothing of the program."""
         return self.failure is not None and self.failure.kind in ("timeout", "memory", "crash")
+
+    @property
+    def estimated_for(self) -> str:
+        return self.profiles[0].estimated_for if self.profiles else ""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -1,13 +1,16 @@
-"""Applies the rules, keeps the combinations that give the cheapest plans, and prints those."""
+"""Applies the rules, prints the combinations that give the cheapest plans, and ranks those by their estimates."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from statistics import geometric_mean
 from typing import Any
 
 import torch
 
+from coda_agent.compiler.estimate import Estimate
 from coda_agent.errors import GuardError, ProgramError
 from coda_agent.graph.algebra import rewrite
 from coda_agent.graph.nodes import CannotRewrite, Graph, Mixture, Narrow, Node
@@ -25,6 +28,9 @@ CHANGES_WITH_THE_SIZES = (
     "the rewriter's program changes with the sizes: "
     "list those that the reference relies on under `fixed` or `multiple_of`"
 )
+
+SHORTLIST = 4  # the recipes that are printed and estimated, once counting has ranked them all
+MARGIN = 0.1  # a smaller gain is within the estimate's error, and does not overturn that ranking
 
 _OPTIONAL = frozenset(rule for rule in RULES if rule.optional)
 _MOVE_ROUNDING = frozenset(rule for rule in RULES if rule.moves_rounding)
@@ -55,7 +61,7 @@ def _unrounded(node: Node) -> Node | None:
 def programs(
     graph: Graph, variables: Variables, arguments: Mapping[str, Any], examples: Sequence[Sequence[Argument]]
 ) -> list[str]:
-    """The best program; the same without optional sharing of blocks; and one that rounds more cautiously.
+    """The fastest recipe with and without optional sharing of blocks; the simplest; and a more cautious one.
 
     `arguments` are those that were traced. The verifier accepts each program for them, and for all the `examples`.
     """
@@ -77,20 +83,32 @@ def programs(
             except CannotRewrite as error:
                 failures.append(error)
 
+    @functools.cache
+    def time(source: str) -> float:
+        return geometric_mean(Estimate.uncompiled(verify(parse(source), some), some).us() or 1 for some in examples)
+
+    def fastest(sources: Sequence[str]) -> str:
+        if len(sources) == 1:
+            return sources[0]
+        return next(source for source in sources if time(source) <= (1 + MARGIN) * min(map(time, sources)))
+
     ranked = _ranked(graph, is_narrow)
     fallback = Recipe(_OPTIONAL, groups=False)
-    found = next(printed([*ranked, *(replace(recipe, groups=False) for recipe in ranked[:1]), fallback]), None)
-    if found is None:
+    found = list(islice(printed(ranked), SHORTLIST))
+    found = found or list(islice(printed([*(replace(recipe, groups=False) for recipe in ranked[:1]), fallback]), 1))
+    if not found:
         raise failures[0]
-    recipe, best = found
+    recipes = {source: recipe for recipe, source in reversed(found)}
+    best = fastest(list(dict.fromkeys(source for _, source in found)))
     plain = next((other for other in ranked if other.skipped >= _MOVE_ROUNDING), fallback)
     cautious = (source for _, source in printed([plain, replace(plain, rounding=False)]) if source != best)
-    apart = (source for _, source in printed([replace(recipe, siblings=False)]))
-    return list(dict.fromkeys([best, *apart, *islice(cautious, 1)]))
+    apart = (source for _, source in printed([replace(recipes[best], siblings=False)]))
+    sources = list(dict.fromkeys([best, *apart]))
+    return list(dict.fromkeys([fastest(sources), *sources, found[0][1], *islice(cautious, 1)]))
 
 
 def _ranked(graph: Graph, is_narrow: Narrow) -> list[Recipe]:
-    """A recipe for each graph that the rules can make, the cheapest first."""
+    """A recipe for each graph that the rules can make: the fewest products, blocks and bytes first."""
     variants: dict[frozenset[Rule], Graph] = {frozenset(): graph}
     for rule in RULES:
         earlier, variants = variants, {}

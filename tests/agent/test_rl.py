@@ -105,7 +105,7 @@ def test_the_reward_is_measured_on_the_last_ranks_gpu(monkeypatch):
 
 
 def test_an_estimated_reward_says_so():
-    with pytest.warns(UserWarning, match="roofline estimate"):
+    with pytest.warns(UserWarning, match="an estimate stands for speed"):
         KernelReward(FakeJudge(measured=False))(completions=[reply("takes(9)")], task=["gemm_swiglu"])
 
 

@@ -3,10 +3,14 @@ import json
 import pytest
 
 from coda_agent import evaluator
+from coda_agent.compiler import Target, lower
 from coda_agent.errors import CompilerError, InputError, MachineError
 from coda_agent.evaluator import Launch, Profile, Verdict, feedback, trial
 from coda_agent.evaluator.judge import Judge
-from coda_agent.evaluator.roofline import H100
+from coda_agent.evaluator.profile import estimate
+from coda_agent.evaluator.roofline import H200
+from coda_agent.primitives import parse, verify
+from coda_agent.tasks import meta_arguments
 from tests.evaluator.examples import program, task, task_text
 
 
@@ -21,9 +25,10 @@ def test_with_no_gpu_a_verdict_has_static_figures_and_claims_no_speedup(judge):
     (launch,) = verdict.profiles[0].launches
     assert (launch.backend, launch.flops, launch.time_us) == ("hopper", 2 * 512 * 384 * 1024, None)
     assert launch.bytes == 2 * (512 * 1024 + 384 * 1024 + 512 * 384) and launch.registers > 0
-    assert verdict.time_us == pytest.approx(H100.memory_us(launch.bytes))
+    assert verdict.time_us == launch.estimate_us > launch.roofline_us == pytest.approx(H200.memory_us(launch.bytes))
+    assert sum(launch.causes_us.values()) == pytest.approx(launch.estimate_us, abs=0.05)
     assert "epilogue" in launch.epilogue and launch.epilogue in feedback(verdict)
-    assert "estimate" in feedback(verdict) and "baseline" not in feedback(verdict)
+    assert "estimate for an H200" in feedback(verdict) and "baseline" not in feedback(verdict)
     assert Verdict.model_validate_json(verdict.model_dump_json()) == verdict
 
 
@@ -75,7 +80,7 @@ def test_a_device_that_is_not_there_is_named(device, error):
 
 def measured(time_us=100.0, **facts):
     usual = dict(name="block 1", line=2, kind="gemm", backend="hopper", flops=10**9, bytes=10**6, bound="compute")
-    launch = Launch(**usual, roofline_us=70, time_us=time_us, registers=168, **facts)
+    launch = Launch(**usual, roofline_us=70, time_us=time_us, plan="a plan", registers=168, **facts)
     baselines = {"eager": 300, "torch.compile": 150}
     return Profile(
         sizes={"M": 8}, launches=[launch], measured=True, time_us=time_us, limit_us=70, baselines_us=baselines
@@ -93,7 +98,10 @@ def test_speedups_over_several_shapes_combine_geometrically():
         (measured(), None),
         (measured(spill_bytes=64), None),
         (measured(spill_bytes=640), "spill"),
-        (measured(400), "far from"),
+        (measured(estimate_us=90, causes_us={"product": 85, "alu": 5}), None),
+        (measured(estimate_us=90, causes_us={"product": 50, "alu": 40}), "44% of the time goes to ALU arithmetic"),
+        (measured(estimate_us=90, causes_us={"product": 50, "sfu": 40}), "Each exponential"),
+        (measured(estimate_us=90, causes_us={"product": 60, "idle": 30}), "an idle last wave"),
         (measured(serialized_wgmma=True), "serialized"),
     ],
 )
@@ -102,6 +110,23 @@ def test_advice_is_drawn_from_the_profile(profile, advice):
     tips = [line for line in text.splitlines() if line.startswith("- Line 2")]
     assert [advice in tip for tip in tips] == [True] * bool(advice)
     assert f"{70 / profile.time_us:.0%} of its roofline" in text and f"{150 / profile.time_us:.2f}x" in text
+
+
+def test_a_verdict_from_before_the_estimate_still_calls_its_time_a_roofline():
+    profile = measured().model_dump(exclude={"estimated_for", "baselines_us"}) | {"measured": False}
+    profile["launches"][0]["time_us"] = None
+    text = feedback(Verdict(correct=True, stage="timing", passes=1, profiles=[profile], checker=3))
+    assert "the roofline estimate is 100.0 us" in text and "compute-bound" in text and "H200" not in text
+
+
+def test_feedback_names_the_maps_of_an_epilogue_that_does_not_hide():
+    large = task(shapes="{M: 8192, N: 8192, K: 256}")
+    sizes, arguments = large.shapes[0], meta_arguments(large, large.shapes[0])
+    heavy = verify(parse(program("y = store(relu(log1p(acc * acc)))")), arguments)
+    profile = estimate(lower(heavy, arguments, Target.named("sm_90")), sizes, arguments, H200)
+    text = feedback(Verdict(correct=True, stage="timing", passes=1, profiles=[profile]))
+    assert "limited by ALU arithmetic" in text and "does not hide" in text and "maps: `log1p` at line 3)" in text
+    assert "doing it in a `tiles` block" in text
 
 
 @pytest.fixture

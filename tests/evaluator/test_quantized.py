@@ -1,14 +1,11 @@
-import dataclasses
-
 import pytest
-import torch
 
 from coda_agent.compiler import Executable, Target, lower
 from coda_agent.evaluator import feedback, profile
 from coda_agent.evaluator.cases import Case
 from coda_agent.evaluator.checks import Rejected, check_kernels
 from coda_agent.evaluator.judge import Judge
-from coda_agent.evaluator.roofline import H100
+from coda_agent.evaluator.roofline import H200
 from coda_agent.primitives import parse, verify
 from coda_agent.quantized import QuantizedTensor, from_codes
 from coda_agent.tasks import builtin_solution, load_task, meta_arguments, parse_task
@@ -70,7 +67,7 @@ def test_the_roofline_counts_packed_bytes():
     sizes = {"M": 1, "N": 1024, "K": 1024}
     executable, arguments = lowered("gemm_int4", sizes)
     size = 1024 * 1024 // 2 + 1024 * 8 * 3 + 2 * 1024 * 2
-    assert profile.estimate(executable, sizes, arguments, H100).limit_us == pytest.approx(H100.memory_us(size))
+    assert profile.estimate(executable, sizes, arguments, H200).limit_us == pytest.approx(H200.memory_us(size))
 
 
 def test_baselines_get_plain_weights_and_each_side_enough_copies_to_overflow_the_cache(monkeypatch, tmp_path):
@@ -83,11 +80,6 @@ def test_baselines_get_plain_weights_and_each_side_enough_copies_to_overflow_the
     assert seen and not any(isinstance(value, QuantizedTensor) for value in seen)
     assert "dequantized beforehand" in feedback(verdict)
     assert len({address for _, address in bench.timed}) == 5  # of 8,384 bytes, for twice a cache of 20,000
-
-
-def test_a_layer_is_copied_until_the_experts_that_are_read_overflow_the_cache():
-    layer, roofline = [torch.empty(1000, device="meta")], dataclasses.replace(H100, cache_bytes=1000)
-    assert [len(profile._cold_sets(layer, share, roofline)) for share in (1, 0.1)] == [1, 5]
 
 
 @pytest.mark.hopper

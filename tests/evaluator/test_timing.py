@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from coda_agent.compiler import Executable, Target
+from coda_agent.compiler.runtime import cold
 from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.timer import Uncapturable
 from coda_agent.evaluator import Evaluator, Verdict, client, feedback, suite, timed, trial
 from coda_agent.evaluator.checks import check_ties
 from coda_agent.evaluator.judge import Judge
 from coda_agent.evaluator.machine import Machine
-from coda_agent.evaluator.roofline import H100
+from coda_agent.evaluator.roofline import H200
 from coda_agent.tasks import builtin_solution, derive_shape, load_task
 from tests.compiler.runtime.doubles import ScriptedClock, is_free
 from tests.evaluator.examples import program, task
@@ -27,7 +28,8 @@ class Bench:
     def __init__(self, monkeypatch, path):
         self.clock, self.ours_us, self.syncs = ScriptedClock(), 100, False
         self.checked, self.timed, self.locked_while = [], [], {"timing": set(), "compiling": set()}
-        roofline = dataclasses.replace(H100, cache_bytes=20_000)
+        roofline = dataclasses.replace(H200, cache_bytes=20_000)
+        monkeypatch.setattr(cold, "cache_bytes", lambda _: roofline.cache_bytes)
         self.machine = Machine(
             "Test GPU", torch.device("cpu"), Target.of("cpu"), roofline, DeviceLock(path), self.clock
         )
@@ -57,7 +59,7 @@ class Bench:
         rivals = type(task()).rivals
         monkeypatch.setattr(type(task()), "rivals", lambda *given: {k: eager(f) for k, f in rivals(*given).items()})
         monkeypatch.setattr(Executable, "run", ours)
-        monkeypatch.setattr(Executable, "calls", lambda of, _: [lambda: self.clock.spend(40)] * len(of.launches))
+        monkeypatch.setattr(Executable, "turns", lambda of, _: [[lambda: self.clock.spend(40)]] * len(of.launches))
         monkeypatch.setattr(torch._inductor, "compile", inductor)
         # The interpreter would be slow at an aligned shape's full size.
         small = {"aligned": "small", "ragged": "small"}

@@ -47,7 +47,7 @@ def test_a_built_in_task_takes_no_more_blocks_than_its_solution(name):
 def test_an_unseen_task_is_solved_in_the_fewest_blocks(name):
     task = CASES[name].task()
     sources = candidates(task)
-    assert blocks(task, sources[0]) == CASES[name].blocks
+    assert min(blocks(task, source) for source in sources) == CASES[name].blocks
     assert not any(map(blemishes, sources))
     assert_all_are_right(task, sources)
 

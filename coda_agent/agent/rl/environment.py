@@ -16,7 +16,7 @@ from coda_agent.tasks import Task, load_task
 
 
 class Step(NamedTuple):
-    """`estimated` says that the reward's part for speed comes from the roofline, for want of a GPU.
+    """`estimated` says that the reward's part for speed comes from an estimate, for want of a GPU.
 
     `reward` is None if the machine or the compiler was at fault.
     """

@@ -13,7 +13,7 @@ from coda_agent.agent.judges import WarmJudge
 from coda_agent.agent.step import storable
 from coda_agent.errors import InputError, MachineError
 from coda_agent.evaluator import Evaluator, Verdict, headline
-from coda_agent.evaluator.roofline import H100
+from coda_agent.evaluator.roofline import H200
 from coda_agent.tasks import Sizes, Task, load_task, meta_arguments, parse_task
 
 _FAILED_AT = {"parse": 0.05, "verify": 0.1, "algebra": 0.2}
@@ -61,7 +61,7 @@ class KernelReward(WarmJudge):
         if verdict.failure and verdict.failure.ours:
             warnings.warn(f"a program gets no reward, through no fault of its own: {headline(verdict)}", stacklevel=1)
         if verdict.correct and not verdict.measured:
-            warnings.warn("with no GPU, the roofline estimate stands for speed in this reward", stacklevel=1)
+            warnings.warn("with no GPU, an estimate stands for speed in this reward", stacklevel=1)
         return grade(verdict, task)
 
 
@@ -90,7 +90,7 @@ def _par_us(task: Task, sizes: Sizes) -> float:
         flops = counter.get_total_flops()
     except InputError:  # the reference reads its inputs' values, and meta tensors have none
         flops = 0
-    return max(H100.compute_us(flops, task.dtype), H100.memory_us(max(1, size)))
+    return max(H200.compute_us(flops, task.dtype), H200.memory_us(max(1, size)))
 
 
 def _text_of(completion: Completion) -> str:

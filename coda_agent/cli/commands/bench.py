@@ -173,6 +173,27 @@ def quantized(
 
 
 @bench.command()
+def estimate(
+    earlier: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Time nothing: use these timings. Needs no GPU.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the programs, their sizes and those held out.")] = 0,
+    out: Out = _OUT,
+    json: JsonFlag = False,
+) -> None:
+    """Time varied programs, fit the estimate's constants to some of them, and show its error on the others."""
+    from coda_agent.bench.estimate import records, scoring, timing
+
+    saved = earlier and records.read(earlier)
+
+    def measure(machine: "Machine") -> dict[str, Any]:
+        timings = saved or timing.time_corpus(seed, machine, out, warn)
+        return {"gpu": timings.gpu, "versions": timings.versions, "tables": scoring.tables(timings)}
+
+    _publish("estimate", measure, out, json, needs_gpu=not earlier)
+
+
+@bench.command()
 def training(out: Out = _OUT, json: JsonFlag = False) -> None:
     """Time a 1B Llama's training step beside torch.compile, and Liger if it is installed. Needs the hf extra."""
     if not find_spec("transformers"):
@@ -231,7 +252,7 @@ def _publish(
     if json:
         emit_json(result)
     else:
-        software = ", ".join(f"{package} {version}" for package, version in versions.items())
-        say(f"{machine.name}; {software}.\n\n{figures.render(found['tables'])}")
+        software = ", ".join(f"{package} {version}" for package, version in result["versions"].items())
+        say(f"{result['gpu']}; {software}.\n\n{figures.render(found['tables'])}")
     warn(f"that took {result['seconds']} s, and the JSON is in {out}")
     return result

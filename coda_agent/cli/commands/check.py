@@ -71,8 +71,7 @@ def explain(
     program = verify(parse(source), arguments)
     executable = lower(program, arguments, Target.named(target) if target else machine.target, backend=backend)
     profile = estimate(executable, sizes, arguments, machine.roofline)
-    chip = machine.name if machine.clock else "H100"
-    overview = [f"# Launches at {describe_sizes(sizes)}. Times are roofline estimates for an {chip}."]
+    overview = [f"# Launches at {describe_sizes(sizes)}. Times are estimates for an {profile.estimated_for}."]
     launches, details = [], []
     for number, (launch, lowered) in enumerate(zip(profile.launches, executable.launches, strict=True), 1):
         work = lowered.work

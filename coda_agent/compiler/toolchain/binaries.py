@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import re
+import struct
 import subprocess
 import tempfile
 import threading
@@ -33,6 +34,7 @@ from coda_agent.errors import CompilerError, MachineError
 # The interpreter patches Triton's language while it runs, so nothing may compile meanwhile.
 TRITON_LANGUAGE = threading.RLock()
 _FRONT_END = threading.RLock()
+_EXECUTABLE = 4  # ELF's SHF_EXECINSTR
 _REWRITER = cache.digest(Path(ptx.__file__).read_bytes())
 
 
@@ -42,6 +44,7 @@ class Resources:
     spill_bytes: int
     shared_bytes: int
     serialized_wgmma: bool
+    code_bytes: int
 
 
 def tensor_descriptor(descriptor: Descriptor) -> TensorDescriptor:
@@ -153,4 +156,12 @@ def resources(compiled: Any, target: Target) -> Resources | None:
         spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         shared_bytes=compiled.metadata.shared,
         serialized_wgmma="serialized" in log,
+        code_bytes=_code_bytes(compiled.asm["cubin"]),
     )
+
+
+def _code_bytes(cubin: bytes) -> int:
+    """The size of an ELF file's executable sections."""
+    start, size, count = struct.unpack_from("<40xQ10xHH", cubin)
+    sections = (struct.unpack_from("<8xQ16xQ", cubin, start + index * size) for index in range(count))
+    return sum(length for flags, length in sections if flags & _EXECUTABLE)

@@ -56,12 +56,8 @@ Arrangement = tuple[Consumers, int, int, int]
 
 def dense_plans(work: Workload) -> list[Plan]:
     """The solver's choice, then the best ways to run the next few arrangements."""
-    # A hint that no plan meets is ignored, since hints change no result.
-    if not (feasible := list(feasible_plans(work))):
+    if not (feasible := eligible_plans(work)):
         return []
-    feasible = [plan for plan in feasible if plan.consumers == work.block.hints.schedule] or feasible
-    feasible = work.with_hinted_tile(feasible) or feasible
-    feasible = [plan for plan in feasible if not _drifts(work, plan)] or feasible
     ranked = rank(work, feasible, SHORTLIST)
 
     def against_shortlist(schedule: BlockSchedule, height: int = 0) -> float:
@@ -77,6 +73,14 @@ def dense_plans(work: Workload) -> list[Plan]:
     others = rank(work, feasible, 1, work.fewest_rows)
     ranked += [other for other in others if against_shortlist(other, work.fewest_rows) < 1 - MODEL_ERROR]
     return [schedule.filled_plan() for schedule in ranked]
+
+
+def eligible_plans(work: Workload) -> list[Plan]:
+    """A hint that no plan meets is ignored, since hints change no result."""
+    feasible = list(feasible_plans(work))
+    feasible = [plan for plan in feasible if plan.consumers == work.block.hints.schedule] or feasible
+    feasible = work.with_hinted_tile(feasible) or feasible
+    return [plan for plan in feasible if not _drifts(work, plan)] or feasible
 
 
 def _drifts(work: Workload, plan: Plan) -> bool:

@@ -87,7 +87,8 @@ class BlockSchedule:
 
     def exposed_share(self) -> float:
         """The share of the time in which no product runs."""
-        return max(0.0, 1 - self.loop.tiles * self.loop.product / (self.solution.schedule.interval * self.problem.tick))
+        pace = self.solution.schedule.interval * self.problem.tick / self.loop.tiles + self.loop.code_misses
+        return max(0.0, 1 - self.loop.product / pace)
 
     def epilogue_limit(self) -> str:
         return max(self.loop.epilogue, key=self.loop.epilogue.__getitem__)

@@ -81,7 +81,8 @@ class TileLoop:
         work = [(unit, amount / self.tiles) for node in nodes for unit, amount in node.work.items()]
         work.append(("staging", costs.steps * costs.step_reads))
         self.drag = sum(machine.units[unit].drag * amount / self.rate[unit] for unit, amount in work)
-        self.drag += CODE_MISS_CYCLES * max(0, code_bytes(costs, plan) - CACHED_CODE_BYTES)
+        self.code_misses = CODE_MISS_CYCLES * max(0, code_bytes(costs, plan) - CACHED_CODE_BYTES)
+        self.drag += self.code_misses
         self.drag += SHARING_DRAG * self.product * (plan.team > 1)
 
     def _nodes(self, own: str, pin: str, before: str, back: int) -> Iterator[Node]:

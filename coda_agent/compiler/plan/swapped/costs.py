@@ -22,7 +22,7 @@ CACHED_BYTES = 40_000_000  # of dense weights, which may then be in the L2 cache
 REGISTERS, SHARED_OVERHEAD = 65536, 1024  # of a multiprocessor; bytes for each program
 
 
-def nanoseconds(work: Workload, plan: Plan) -> float:
+def nanoseconds(work: Workload, plan: Plan, bandwidth: float = MEMORY) -> float:
     """Programs run in waves. A wave takes as long as one program, one multiprocessor's work, or its bytes."""
     block, loops, rows = work.block, work.loops, work.block.batch * work.size_class
     matrices, row_tiles = float(block.batch), float(block.batch * ceil_div(work.size_class, plan.tile_m))
@@ -55,7 +55,7 @@ def nanoseconds(work: Workload, plan: Plan) -> float:
     def wave(programs: float) -> float:
         each = -(-programs // multiprocessors)
         meeting = MEETING + each * (MEETING_EACH + results * HANDING_OVER) if plan.split_k > 1 else 0
-        return _longest(life, each * occupied, programs * weights / MEMORY, programs * fetched / CACHE) + meeting
+        return _longest(life, each * occupied, programs * weights / bandwidth, programs * fetched / CACHE) + meeting
 
     places = multiprocessors * _resident(work, plan)
     full, rest = divmod(row_tiles * ceil_div(block.width, plan.tile_n) * plan.split_k, places)
