@@ -7,6 +7,7 @@ smallest size, and values that differ only by such a view are one node.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 
 import torch
 
@@ -307,7 +308,7 @@ def rebuilt(node: Node, args: Sequence[Node]) -> Node:
             return concat(args, node.outer)
         case Product() if not isinstance(node, Mixture):
             return product(args, node.batch, node.rows, node.columns, node.dtype)
-    return type(node)(*(tuple(args) if name == "args" else getattr(node, name) for name in node.__match_args__))
+    return type(node)(node.size, tuple(args), *(getattr(node, field.name) for field in fields(node)[2:]))
 
 
 def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:

@@ -101,8 +101,8 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
 def _max_pool1d(input: torch.Tensor, kernel_size: Any, **options: Any) -> Any:
     """PyTorch's own makes a plain number of the width."""
     sides = (kernel_size, 1), (options["stride"] or kernel_size, 1), (options["padding"], 0), (options["dilation"], 1)
-    pairs = ([across, *tree_leaves(along)] for along, across in sides)
-    return torch.max_pool2d(input.unsqueeze(-2), *pairs, options["ceil_mode"]).squeeze(-2)
+    kernel, stride, padding, dilation = ([across, *tree_leaves(along)] for along, across in sides)
+    return torch.max_pool2d(input.unsqueeze(-2), kernel, stride, padding, dilation, options["ceil_mode"]).squeeze(-2)
 
 
 _REPLACED: dict[Any, Callable[..., Any]] = {
