@@ -1,10 +1,13 @@
 """The corpus, its timing under a scripted clock, and fitting and scoring on the timings that are committed."""
 
 import json
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -30,6 +33,7 @@ def test_a_generated_subject_has_several_programs_with_the_same_outputs(kind):
     assert {program.passes for program in programs} == {1, 2}
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_corpus_and_no_family_is_on_both_sides(monkeypatch):
     monkeypatch.setattr(corpus, "builtin_names", lambda: ["gemm_swiglu", "gemm_geglu", "gemm_int4"])
     monkeypatch.setattr(corpus, "RECIPES", corpus.RECIPES[:2])
@@ -39,7 +43,7 @@ def test_a_seed_fixes_the_corpus_and_no_family_is_on_both_sides(monkeypatch):
     assert held_out and fitted and not held_out & fitted and subjects["gemm_swiglu"].family == "glu"
 
 
-def test_each_program_and_each_of_its_launches_is_timed(monkeypatch):
+def test_each_program_and_each_of_its_launches_is_timed_and_saved(monkeypatch, tmp_path):
     clock = ScriptedClock()
     monkeypatch.setattr(Executable, "run", lambda of, *_, **__: clock.spend(10 * len(of.launches)))
     monkeypatch.setattr(Executable, "turns", lambda of, _: [[lambda: clock.spend(7)]] * len(of.launches))
@@ -50,7 +54,13 @@ def test_each_program_and_each_of_its_launches_is_timed(monkeypatch):
     }
     subject = records.Subject(family="sums", inputs={"x": "bf16[M, 64]"}, programs=programs)
     machine = replace(find_machine("cpu"), clock=clock)
-    timed = timing.time_problem(subject, records.Problem(subject="sums", sizes={"M": 8}), machine)
+    problems = [records.Problem(subject="sums", sizes={"M": 8})]
+    monkeypatch.setattr(timing, "corpus", lambda seed: ({"sums": subject}, problems))
+    monkeypatch.setattr(timing, "find_machine", lambda: machine)
+    monkeypatch.setattr(timing, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    with mock.patch.dict(os.environ):
+        timed = timing.time_corpus(0, machine, tmp_path / "new", print).timed
+    assert records.read(tmp_path / "new/timings.json.gz").timed == timed
     assert [(each.us, [launch.us for launch in each.launches]) for each in timed] == [(10, [10]), (20, [7, 7])]
     assert all(launch.plan and launch.resources.code_bytes for each in timed for launch in each.launches)
 

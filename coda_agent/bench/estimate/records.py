@@ -62,6 +62,7 @@ class Timings(BaseModel):
 
 def save(timings: Timings, path: Path) -> None:
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(gzip.compress(timings.model_dump_json(exclude_defaults=True).encode(), mtime=0))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error

@@ -242,7 +242,7 @@ def _publish(
         raise MachineError(f"bench {name} needs a CUDA GPU, and PyTorch sees none")
     files.write(out, {f"{name}.json": None})  # a folder that cannot be written shows now, and no old result stays
     found = measure(machine)
-    result = {
+    result: dict[str, Any] = {
         "format": 1,
         "gpu": machine.name,
         "versions": versions,
