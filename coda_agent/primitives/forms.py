@@ -86,7 +86,8 @@ def evaluate(formula: sympy.Expr, sizes: Mapping[str, Tensor]) -> tuple[Tensor, 
 
 def _turns(part: Any, operands: Sequence[Tensor], result: Tensor) -> list[Tensor]:
     if isinstance(part, FloorDiv | PythonMod):
-        return [torch.floor_divide(*operands).clamp(-1, 2), torch.remainder(*operands) == 0]
+        # As one turn, since a short group that follows a whole one is a form of its own.
+        return [2 * torch.floor_divide(*operands).clamp(-1, 2) + (torch.remainder(*operands) == 0)]
     if isinstance(part, Min | Max):
         return [operand == result for operand in operands]
     if isinstance(part, Opaque):

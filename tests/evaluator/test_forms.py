@@ -104,3 +104,13 @@ def test_a_winner_is_unpinned_from_the_fixed_sizes_at_whose_other_values_it_is_r
     reference = task(body, {"n": 3}, shapes="{M: 512, N: 256, K: 64}", more="fixed: [K]")
     verdict = outcome(Suite(reference, 0, thorough=True), program(f"y = store(acc * {factor})", extra=["n"]))
     assert verdict.correct and verdict.unpinned == unpinned
+
+
+@pytest.mark.parametrize(("width", "more"), [(256, ""), (512, ""), (256, "multiple_of: {N: 128}")])
+def test_a_short_group_is_checked_behind_a_whole_one_however_wide(width, more):
+    reference = f"return torch.cat([x - x.mean(1, keepdim=True) for x in (a @ w.T).float().split({width}, 1)], 1)"
+    groups = Suite(task(reference, shapes=TIMED, more=more), 0)
+    block = (
+        f"m, h = group_mean(acc, {width}), store(acc, dtype=fp32)\n^with tiles(h) as t:\ny = store(t - per_group(m))"
+    )
+    assert outcome(groups, program(block).replace("        ^", "    ")).failure.kind in ("algebra", "program")
