@@ -11,9 +11,10 @@ import torch
 from coda_agent.primitives import forms, ir
 from coda_agent.primitives.groups import GROUP, SPREAD, group_count
 from coda_agent.primitives.ir import Block, Buffer, IndexCheck, Kind, Node, Op, Scalar, Tile, Vector, View
-from coda_agent.primitives.lanes import padded
+from coda_agent.primitives.lanes import MAX_SPAN, padded
 from coda_agent.primitives.rows import ROW
 from coda_agent.primitives.sizes import formula_of
+from coda_agent.primitives.strides import may_overlap
 from coda_agent.primitives.values import Derived, Misuse, Products, describe, formula, unquantized
 
 MAX_BRANCHES = 1000
@@ -96,8 +97,8 @@ class Builder:
                 hint = "Inside this block, use the value that you stored."
                 raise Misuse("{it} is in memory only after this block", hint, value)
             hint = (
-                "A block can use only those of its own statistics that are one number for each row, bare or through "
-                "`per_row`. Store what you need, and use this one in a later block."
+                "Of its own statistics, a block can use those of rows (but no top-k), bare or through `per_row`, and "
+                f"those of groups up to {MAX_SPAN} wide. Store what you need, and use this one in a later block."
             )
             raise Misuse("{it} is complete only after this block", hint, value)
         return view
@@ -137,8 +138,8 @@ class Builder:
 
         def unchanged(read: Node) -> bool:
             assert isinstance(read.type, Vector)
-            since = self.blocks[read.type.after + 1 : -1]
-            return not any(store.target.buffer is read.attribute.buffer for block in since for store in block.stores)
+            since = self.blocks[read.type.after + 1 : len(self.blocks) - self.open]
+            return not any(may_overlap(read.attribute, store.target) for block in since for store in block.stores)
 
         nodes = [node for node in ir.walk([root]) if isinstance(node.type, Vector)]
         little = not depth or (depth <= MOST_VIEWS_REDONE and len(nodes) <= MOST_NODES_REDONE)
@@ -162,11 +163,16 @@ class Builder:
         def all_of_rows(vector: Node) -> bool:
             return all(is_of_rows(node) for node in ir.walk([vector]) if is_own(node) and not node.op.elementwise)
 
+        def by_row(view: View) -> Node:
+            type = self.tile_type(ir.kind_of(view.dtype), True, None)
+            return self.node(ir.LOAD, (), type, view.then("reshape", (self.blocks[-1].rows, 1)))
+
         def load(leaf: Node) -> Node:
-            type = self.tile_type(leaf.kind, True, None)
             if not is_own(leaf):
-                return self.node(ir.LOAD, (), type, self.memory(leaf).then("reshape", (self.blocks[-1].rows, 1)))
-            return self.rebuild(vector, load) if (vector := reshaped(leaf)) else self.node(ROW, (), type, leaf)
+                return self.load(leaf, by_row)
+            if vector := reshaped(leaf):
+                return self.rebuild(vector, load)
+            return self.node(ROW, (), self.tile_type(leaf.kind, True, None), leaf)
 
         return self.rebuild(root, load) if is_own(root) and all_of_rows(root) else None
 

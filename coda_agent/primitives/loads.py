@@ -119,8 +119,8 @@ def table(build: Builder, t: Any, positions: Any = None) -> Node:
             return _node(build, matrix, True, length, True, _positions(build, positions, height))
         aligned = by_rows(view, block, length)
         by_position = _squeezed(view.shape[:-1]) == block.row_shape[-1:] and by_rows(matrix, block, length)
-        # With as many sequences as positions, [n, 1, D] fits both ways. A 1 that the program put there is a broadcast.
-        if aligned and by_position and height < block.rows and view.shape[-2] == 1 and view.buffer.shape[-2:-1] == (1,):
+        # With as many sequences as positions, [n, 1, D] fits both ways, and at other sizes it may mean either.
+        if aligned and by_position and height < block.rows and view.shape[-2] == 1:
             hint = "Write `table(t.flatten(0, -2))` for the first, or `table(t.expand(B, T, -1))` for the second."
             raise Misuse(f"{{it}} is {view}, which could have a row for each position or for each sequence", hint, t)
         if not (found := aligned or by_position):
@@ -154,18 +154,14 @@ def _found_below(indices: View, bound: int) -> bool:
 def checked_indices(build: Builder, indices: Any, bound: int, ignore: int | None) -> Node:
     node = build.operand(indices)
     if not isinstance(node.type, Vector) or node.kind != "int":
-        hint = (
-            "Pass an integer tensor, without `per_row`. A column that is worked out on chip is `column_index() == i`."
-        )
-        raise Misuse(
-            f"indices are an integer for each row, in memory, but {{it}} is {describe(indices)}", hint, indices
-        )
-    if _found_below(build.memory(indices), bound):
-        return per_row(build, indices)
-    view = build.finished(indices)
-    if not any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks):
+        hint = "Pass the tensor without `per_row`. A column that is worked out on chip is `column_index() == i`."
+        cause = f"indices are integers in memory, but {{it}} is {describe(indices)}"
+        raise Misuse(cause, hint * isinstance(node.type, Tile), indices)
+    view, loaded = build.memory(indices), per_row(build, indices)
+    known = any((check.indices, check.bound, check.ignore) == (view, bound, ignore) for check in build.checks)
+    if not known and not _found_below(view, bound):
         build.checks.append(IndexCheck(view, bound, ignore, build.line))
-    return per_row(build, indices)
+    return loaded
 
 
 @primitive("maps")

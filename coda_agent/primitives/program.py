@@ -61,7 +61,7 @@ def _check_overlaps(block: Block, syntax: Syntax) -> None:
     for index, store in enumerate(block.stores):
         reads = [view for view in block.reads if view != store.target or view not in in_place or view in operands]
         for other in reads + [earlier.target for earlier in block.stores[:index]]:
-            if other.buffer is store.target.buffer and may_overlap(other, store.target):
+            if may_overlap(other, store.target):
                 hint = "Store to a new tensor, or read it only as `tile(...)` of the very view that you store into."
                 raise syntax.error_at(block.line, "this block writes memory that its other tiles read or write", hint)
 

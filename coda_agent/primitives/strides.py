@@ -125,8 +125,8 @@ def _reshaped(dimensions: Sequence[_Dimension], shape: Sequence[int]) -> list[_D
 
 
 def may_overlap(view: View, target: View) -> bool:
-    """Whether a view of a buffer may share an element with a store's target in it. False is certain."""
-    if 0 in view.shape or 0 in target.shape:
+    """Whether a view may share an element with a store's target. False is certain."""
+    if view.buffer is not target.buffer or 0 in view.shape or 0 in target.shape:
         return False
     # A target repeats no element, so after the steps that the two share they are views of a plain tensor.
     shared = tuple(ours for ours, _ in takewhile(lambda pair: eq(*pair), zip(view.steps, target.steps, strict=False)))

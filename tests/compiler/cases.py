@@ -184,6 +184,14 @@ CASES = {
         "acc * tile(x) + tile(y)", "acc + tile(z)", inputs="x: half[M, N]; y: half[M, N]; z: half[M, N]^T"
     ),
     "fp32_tile": epilogue("y = store(acc + tile(x) * s, dtype=fp32)", "return y", inputs="x: fp32[M, N]; s: half[]"),
+    "inputs_read_after_they_are_overwritten": epilogue(
+        "old, other = tile(x), tile(z)",
+        "store(acc, into=x), store(old, into=z)",
+        "y, total = store(pairs(other)[0] + pairs(old)[1]), row_sum(old * acc)",
+        "return x, z, y, total",
+        inputs="x: half[M, N]; z: fp32[M, N]",
+        multiple=2,
+    ),
     "accumulation": epilogue("y = accumulate(acc, into=total)", "return y", inputs="total: fp32[M, N]"),
     "slices_of_one_output": Case(
         AW,

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from coda_agent.quantized import quantize
 from tests.compiler.cases import STATISTICS
 
 # Bounded slopes, so that rounding in a product stays small in the result.
@@ -57,7 +58,8 @@ class RandomProgram:
             torch.randint(bound, (*self.batch, self.height), generator=self.generator).to(self.device)
         )
 
-    def block(self, largest):
+    def open(self, largest):
+        """Starts a block, and gives the names of its tiles."""
         choose, rows = self.random, (*self.batch, self.height)
         depths = [self.size(largest, 1) for _ in range(choose.choice([1, 1, 2]))]
         lefts = [(self.tensor(*rows, depth, operand=True), depth) for depth in depths]
@@ -70,9 +72,12 @@ class RandomProgram:
         sums = [" + ".join(term(*left) for left in choose.sample(lefts, choose.randint(1, len(lefts)))) for _ in tiles]
         if not self.aligned and choose.random() < 0.15:
             self.lines.append(f"with tiles({self.tensor(*rows, self.width)}) as acc0:")
-            tiles = ["acc0"]
-        else:
-            self.lines.append(f"with gemm({', '.join(sums)}) as ({', '.join(tiles)},):")
+            return ["acc0"]
+        self.lines.append(f"with gemm({', '.join(sums)}) as ({', '.join(tiles)},):")
+        return tiles
+
+    def block(self, largest):
+        choose, tiles = self.random, self.open(largest)
         for index in range(choose.randint(1, 4)):
             self.lines.append(f"    value{index} = {self.expression(tiles)}")
             tiles.append(f"value{index}")
@@ -132,5 +137,112 @@ class RandomProgram:
                 lambda: f"column_{statistic}({size} + row_index() % 2)",
                 lambda: f"group_{statistic}({x}, {self.head})",
                 lambda: f"pick({x}, {self.indices(self.width)})",
+            ]
+        )()
+
+
+class MixedProgram(RandomProgram):
+    """Here whole rows, payloads, ragged groups, broadcasts, dropout and every kind of mainloop meet too."""
+
+    def open(self, largest):
+        choose, rows, width, depth = self.random, (*self.batch, self.height), self.width, self.size(largest, 8)
+        self.statistic, spread = None, depth**-0.5
+        if choose.random() < 0.5:
+            return super().open(largest)
+
+        def left():
+            return self.tensor(*rows, depth, operand=True)
+
+        def weight(*experts):
+            dense = (torch.randn(*experts, width, depth, generator=self.generator) * spread).to(self.device, self.dtype)
+            plain = self.dtype == torch.float32 or choose.random() < 0.5
+            return self.add_input(dense if plain else quantize(dense, "int8", "channel"))
+
+        headers = [
+            lambda: f"gemm({left()}, {weight()}.T)",
+            lambda: f"gemm({left()}, {weight(3)}.mT, experts={self.indices(3)})",
+            lambda: f"gemm(2 * {left()}, {weight()}.T)",
+            lambda: f"tiles({self.tensor(*rows, width)})",
+            lambda: f"combine({self.tensor(*rows, 2, width)}, {self.tensor(*rows, 2)})",
+        ]
+        self.lines.append(f"with {choose.choice(headers)()} as acc0:")
+        return ["acc0"]
+
+    def exact(self, x):
+        """A value with ties, which no rounding reorders. It lies in the registers as `x` does."""
+        keys = f"floor(tile({self.tensor(*self.batch, self.height, self.width)}) * 4) + 0 * {x}"
+        return self.random.choice([keys, keys, f"cast({keys}, int64)"])
+
+    def seed(self):
+        return self.add_input(torch.randint(2**40, (1,), generator=self.generator).to(self.device))
+
+    def expression(self, tiles):
+        choose, (x, y), rows = self.random, self.random.choices(tiles, k=2), (*self.batch, self.height)
+        statistic = choose.choice(STATISTICS[1:])
+        if choose.random() < 0.3:
+            return super().expression(tiles)
+        return choose.choice(
+            [
+                lambda: f"{x} + tanh(row_{statistic}({y}))",
+                lambda: f"{x} + tanh(row_{statistic}(pairs({y})[0]) * {self.tensor(*rows)})",
+                lambda: f"{x} + tanh(row_{statistic}(group_max({y}, {self.head})))",
+                lambda: f"{x} + exp({y} - row_max({y})) / row_sumexp({y})",
+                lambda: f"{x} + tanh(row_expectation({y}, {x}) - row_logsumexp({y}))",
+                lambda: f"{x} + tanh(pick({y}, row_argmax({self.exact(x)})))",
+                lambda: f"{x} + table({self.tensor(self.width, self.head)}, row_argmin({self.exact(y)}))",
+                lambda: f"{x} + tanh(group_expectation({y}, {x}, {self.ragged()}))",
+                lambda: f"{x} + tanh(group_{statistic}({y}, {self.ragged()}))",
+                lambda: f"dropout({x}, 0.25, {self.seed()})",
+                lambda: f"interleave(dropout(pairs({x})[0], 0.5, {self.seed()} + 1), pairs({y})[1])",
+            ]
+        )()
+
+    def ragged(self):
+        """The width of a group that nests with a head, and seldom divides a row."""
+        return self.head * self.random.choice([2, 4])
+
+    def load(self, width, head):
+        choose, rows = self.random, (*self.batch, self.height)
+        if choose.random() < 0.4:
+            return super().load(width, head)
+        some = [choose.choice([size, 1]) for size in rows]
+        span = choose.choice([3, 24, 64])
+        return choose.choice(
+            [
+                lambda: f"tile({self.tensor(*some, width)})",
+                lambda: f"tile(1 + {self.tensor(*some, width)})",
+                lambda: f"per_row(dropout({self.tensor(*rows)}, 0.5, {self.seed()}))",
+                lambda: f"table({self.tensor(5, head)}, row_index() // 3 % 5)",
+                lambda: f"per_group({self.tensor(*some, -(-width // span))}, {span})",
+            ]
+        )()
+
+    def result(self, x):
+        choose, rows = self.random, (*self.batch, self.height)
+        if choose.random() < 0.35:
+            return super().result(x)
+        span = choose.choice([self.ragged(), 260, 300])
+        axis, run, more = choose.choice(
+            [
+                ("row", self.width, ""),
+                ("column", self.height, ""),
+                ("group", self.width % span or span, f", {span}"),
+            ]
+        )
+        top = f"{min(choose.randint(1, 3), run)}, {choose.random() < 0.5}"
+
+        def in_place():
+            target = self.add_input(torch.randn(*rows, self.width, generator=self.generator).to(self.device))
+            return f"store({x} + tanh(row_mean(tile({target}) * {x})), into={target})"
+
+        return choose.choice(
+            [
+                lambda: f"{axis}_sumexp({x}{more})",
+                lambda: f"{axis}_expectation({x}, abs({x}) + 1{more})",
+                lambda: f"{axis}_{choose.choice(['mean', 'var', 'max'])}(abs({x}) + row_index() % 2{more})",
+                lambda: f"{axis}_arg{choose.choice(['max', 'min'])}({self.exact(x)}{more})",
+                lambda: f"{axis}_topk({self.exact(x)}{more}, {top})[{choose.randint(0, 1)}]",
+                lambda: f"store(group_max({x}, {self.ragged()}) + tanh(row_mean({x})))",
+                in_place,
             ]
         )()

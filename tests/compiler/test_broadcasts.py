@@ -59,13 +59,14 @@ def test_positions_in_memory_are_checked_even_through_per_row():
         run("with tiles(x) as v:\n    y = store(table(g[:0], per_row(ids[:, None, None])))\nreturn y")
 
 
-def test_a_table_for_each_sequence_is_not_taken_for_one_of_positions():
+def test_a_table_that_could_be_for_each_position_or_for_each_sequence_is_refused():
     source = "def kernel(x, g):\n    with tiles(x) as v:\n        y = store(v * table({}))\n    return y"
     x, g = torch.randn(4, 4, 8), torch.randn(4, 8)
-    torch.testing.assert_close(Kernel(source.format("g[:, None]"))(x, g), x * g[:, None])
-    torch.testing.assert_close(Kernel(source.format("g"))(x, g), x * g)
-    with pytest.raises(ProgramError, match="for each position or for each sequence"):
-        Kernel(source.format("g"))(x, g[:, None])
+    torch.testing.assert_close(Kernel(source.format("g[:, None].expand(4, 4, -1)"))(x, g), x * g[:, None])
+    torch.testing.assert_close(Kernel(source.format("g.flatten(0, -2)"))(x, g[:, None]), x * g)
+    for table, given in (("g", g[:, None]), ("g[:, None]", g)):
+        with pytest.raises(ProgramError, match="for each position or for each sequence"):
+            Kernel(source.format(table))(x, given)
 
 
 @pytest.mark.parametrize(
@@ -84,3 +85,10 @@ def test_arithmetic_is_not_redone_on_what_a_block_has_since_overwritten():
     first = "old = 1 + g\nwith tiles(g) as v:\n    store(2 * v, into=g)\n"
     with pytest.raises(ProgramError, match="overwrites"):
         run(first + "with tiles(g) as v:\n    y = store(tile(old))\nreturn y")
+
+
+def test_arithmetic_is_redone_after_a_write_to_other_elements_of_its_input():
+    first = "old = 1 + g[:, :4]\nwith tiles(g[:, 4:]) as v:\n    store(2 * v, into=g[:, 4:])\n"
+    y, (_, g, *_), launches = run(first + "with tiles(g[:, :4]) as v:\n    y = store(tile(old))\nreturn y")
+    assert launches == ["tiles", "tiles"]
+    torch.testing.assert_close(y, 1 + g[:, :4])

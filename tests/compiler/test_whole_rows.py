@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from coda_agent.compiler import Target, lower
+from coda_agent.compiler import Kernel, Target, lower
 from coda_agent.compiler.lowering import candidate_plans, lower_with
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan.dense.candidates import feasible_plans
@@ -146,6 +146,37 @@ def test_a_plan_for_narrower_rows_is_not_used():
     arguments = CASES["tiles"].arguments({"M": 512, "N": 1024}, device="meta")
     ((plan, *_),) = candidate_plans(verify(parse(CASES["tiles"].source), arguments), arguments, SM_90, fixed=narrow)
     assert plan.tile_n == 1024
+
+
+def test_each_part_of_a_split_block_gets_a_plan_that_holds_its_groups():
+    lines = "y, z = store(group_max(acc, first)), store(group_max(acc, rest) - row_sum(acc))", "return y, z"
+    case = epilogue(*lines, inputs="first: 8; rest: 256")
+    kernel, (a, w, *_) = Kernel(case.source), case.arguments({"M": 5, "N": 512, "K": 8}, torch.float32)
+    for widths in ((8, 256), (256, 8)):
+        expected = meaning(verify(parse(case.source), [a, w, *widths]), [a, w, *widths], dtype=torch.float32)
+        torch.testing.assert_close(kernel(a, w, *widths), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "store(t * (row_sum(t) * r))",
+        "store(t * (row_sum(t) * r[0]))",
+        "store(t - row_max(t)), rsqrt(row_var(t))",
+        "store(t + table(x, row_argmax(t) // 8))",
+        "store(t - pick(t, cast(row_argmin(t), int32)))",
+    ],
+)
+def test_arithmetic_on_the_own_statistics_of_a_pass_takes_no_other_launch(result):
+    case = Case("x: half[M, N]; r: fp32[M]", f"with tiles(x) as t:\n    y = {result}\nreturn y")
+    executable = assert_matches_meaning(case.source, case.arguments({"M": 5, "N": 40, "K": 1}, torch.float32))
+    assert [launch.kind for launch in executable.launches] == ["tiles"]
+
+
+def test_an_index_from_the_blocks_own_statistic_is_checked():
+    kernel = Kernel("def kernel(x):\n    with tiles(x) as t:\n        y = pick(t, row_argmax(t) + 1)\n    return y")
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        kernel(torch.eye(4))
 
 
 @pytest.mark.slow

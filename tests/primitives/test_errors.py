@@ -34,7 +34,7 @@ def in_block(*lines, after="return y"):
 # The program; the text under the caret; words of the cause; words of the hint.
 REFUSALS = [
     (in_block("s = column_sum(acc)", "y = store(acc * per_column(s))"), "s))", "`s` is complete only", "later block"),
-    (in_block("y = store(acc / sum(row_sum(acc)))"), "sum(row", "complete only after this block", "for each row"),
+    (in_block("y = store(acc / sum(row_sum(acc)))"), "sum(row", "complete only after this block", "those of rows"),
     (in_block("y = store(acc + x)"), "x)", "`x` is a bf16[6, 24] tensor in memory", "`tile(...)`"),
     (in_block("y = store(acc * per_row(g))"), "g))", "rows are [6]", "per_column"),
     (in_block("y = store(acc * per_column(x))"), "x))", "takes a vector", "`tile`"),
@@ -56,7 +56,7 @@ REFUSALS = [
     (in_block("y = store(silu(acc, 2))"), "silu", "too many positional arguments", "silu(x)"),
     (in_block("y = store(where(acc, 1, 0))"), "acc, 1", "a condition is needed", "Compare"),
     (in_block("y = store(acc, dtype='bf16')"), "'bf16'", "a dtype is needed", "x.dtype"),
-    (in_block("y = pick(acc, per_row(labels))"), "per_row", "an integer for each row", "without `per_row`"),
+    (in_block("y = pick(acc, per_row(labels))"), "per_row", "integers in memory", "without `per_row`"),
     (in_block("y = sum(acc)"), "acc)", "reduces a vector", "row_sum"),
     (in_block("with tiles(x) as t:", "    y = store(t)"), "with tiles", "do not nest", "End this block"),
     (in_block("y = store(acc * per_column(x[0]), into=x)"), "with gemm", "other tiles read", "new tensor"),

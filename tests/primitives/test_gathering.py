@@ -31,7 +31,7 @@ def test_an_index_that_would_reach_a_neighbouring_row_is_an_error(index):
     [
         (torch.ones(3, 4), torch.ones(2, 2).long(), "a list of indices for each of its rows"),
         (torch.ones(3, 4), torch.ones(3).long(), "a list of indices for each of its rows"),
-        (torch.ones(3, 4), torch.ones(3, 2), "indices are an integer"),
+        (torch.ones(3, 4), torch.ones(3, 2), "indices are integers"),
         (torch.ones(3, 4).long(), torch.ones(3, 2).long(), "rows of floats"),
     ],
 )

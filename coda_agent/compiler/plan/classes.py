@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Sequence
 
 from coda_agent.compiler.memory import Memory
+from coda_agent.compiler.plan.stages import split
 from coda_agent.compiler.plan.workload import expert_count
 from coda_agent.primitives.ir import Argument, Block, Program, Term, View
 from coda_agent.primitives.lanes import padded, place
+from coda_agent.primitives.rows import statistics_in
 
 
 def class_of(program: Program, arguments: Sequence[Argument]) -> Hashable:
@@ -16,10 +18,16 @@ def class_of(program: Program, arguments: Sequence[Argument]) -> Hashable:
 
 def block_class(block: Block, memory: Memory) -> Hashable:
     """All that a block's plans depend on, apart from its epilogue's arithmetic."""
-    placement = place(block)
     sizes = _rounded_up(block.batch), _rounded_up(block.height), block.width, expert_count(block)
     terms = [_term_class(term, memory) for term in block.terms]
-    return *sizes, *terms, block.hints, placement.accumulator, placement.least_chunk
+    return *sizes, *terms, block.hints, *_tile_class(block)
+
+
+def _tile_class(block: Block) -> tuple[Hashable, ...]:
+    """What a tile must hold whole: in the block, and in each part that it may be split into."""
+    placement, parts = place(block), statistics_in(block.results) and split(block)
+    of_parts = (*_tile_class(parts.first), *_tile_class(parts.rest)) if parts else ()
+    return placement.accumulator, placement.least_chunk, *of_parts
 
 
 def _term_class(term: Term, memory: Memory) -> Hashable:

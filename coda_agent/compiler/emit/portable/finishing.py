@@ -17,7 +17,7 @@ from coda_agent.primitives.lanes import padded
 def finished_by(work: Workload, plan: Plan, wanted: Sequence[View]) -> list[Buffer]:
     """The wanted vectors that are arithmetic on the block's own row statistics, and on nothing else in memory."""
     block = work.block
-    if block.terms or work.whole_rows or work.column_tiles(plan) != 1:
+    if block.terms or work.column_tiles(plan) != 1:
         return []
 
     def at_hand(node: Node) -> bool:
