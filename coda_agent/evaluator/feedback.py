@@ -142,13 +142,20 @@ def _launch_advice(launch: Launch, share: float, profile: Profile) -> Iterator[s
     arithmetic = shares.get("alu", 0) + shares.get("sfu", 0)
     if sum(other.roofline_us for other in profile.launches) <= _LEAN * profile.limit_us:
         shares.pop("bytes", None)
-    # Moving a block's work into an epilogue saves its bytes and its launch, but none of its arithmetic.
-    if launch.kind == "tiles" and has_product and arithmetic < 0.5:
+    if launch.kind == "tiles" and next(other for other in profile.launches if other.name == launch.name) is not launch:
         shares.pop("bytes", None)
         yield (
-            f"a `tiles` block is an extra trip through memory, and takes {share:.0%} of the time. Can its work move "
-            "into a product's epilogue? A row scale commutes with the next product, and a reduction can be taken "
-            "where its input is made."
+            "the block uses its own row statistics, and its rows are too wide or too few to keep on chip. So it was "
+            f"split, and this second pass takes {share:.0%} of the time. What it needs crosses in fp32, unless you "
+            "`cast` that to 16 bits."
+        )
+    # Moving a block's work into an epilogue saves its bytes and its launch, but none of its arithmetic.
+    elif launch.kind == "tiles" and has_product and arithmetic < 0.5:
+        shares.pop("bytes", None)
+        yield (
+            f"this `tiles` block is a trip through memory, and takes {share:.0%} of the time. That is saved if its "
+            "work can go in a product's epilogue: a row's scale can move past the next product, and a reduction or a "
+            "norm can be taken where its input is made."
         )
     if launch.kind == "copy" and launch.backend != "torch":
         yield f"an operand's rows are not 16-byte aligned, so it is copied first, which takes {share:.0%} of the time."

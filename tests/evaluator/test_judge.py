@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from coda_agent import evaluator
 from coda_agent.compiler import Target, lower
@@ -45,7 +46,15 @@ def test_a_wasted_pass_costs_time_and_draws_advice(judge):
     fused, split = judge.submit(program()), judge.submit(source)
     assert split.passes == 2 and split.time_us > fused.time_us
     assert split.profiles[0].limit_us == pytest.approx(fused.profiles[0].limit_us)
-    assert "Line 4: a `tiles` block is an extra trip through memory" in feedback(split)
+    assert "Line 4: this `tiles` block is a trip through memory" in feedback(split)
+
+
+def test_a_block_that_the_compiler_split_is_not_called_the_authors_pass():
+    arguments = [torch.empty(rows, 64, dtype=torch.bfloat16, device="meta") for rows in (4096, 9000)]
+    source = "def kernel(a, w):\n    with gemm(a, w.T) as z:\n        y = store(z / row_max(z))\n    return y"
+    executable = lower(verify(parse(source), arguments), arguments, Target.named("sm_90"))
+    verdict = Verdict(correct=True, stage="timing", passes=1, profiles=(estimate(executable, {}, arguments, H200),))
+    assert "So it was split" in feedback(verdict) and "this `tiles` block" not in feedback(verdict)
 
 
 def test_a_verdict_says_why_a_product_is_not_on_hopper():

@@ -33,7 +33,7 @@ class Chip:
     epilogue_bandwidth: float = 5.5e6  # bytes of an epilogue's loads and stores, where no product runs meanwhile
     swapped_pace: float = 1.11  # the swapped kernel's time, over that of its planner's model
     pointer_latency: float = 1310  # cycles for which a step of K waits for operands that come through pointers
-    meeting: float = 604  # cycles in which a cluster shares its rows' statistics
+    meeting: float = 604  # cycles in which a team shares its rows' statistics
     code_bandwidth: float = 15.6e3  # bytes of a kernel's code, on its first way into the instruction cache
 
     def issue(self, warps: float) -> float:

@@ -17,7 +17,7 @@ from coda_agent.compiler.plan.dense.candidates import tiles_each
 from coda_agent.compiler.plan.dense.costs import TileCosts
 from coda_agent.compiler.plan.dense.tile_loop import TileLoop
 from coda_agent.compiler.plan.portable import takes_descriptors
-from coda_agent.compiler.plan.swapped.costs import IN_LARGE_CLUSTERS, LAUNCH, nanoseconds
+from coda_agent.compiler.plan.swapped.costs import LAUNCH, nanoseconds
 from coda_agent.compiler.schedule.machine import h100
 from coda_agent.compiler.toolchain.binaries import Resources
 from coda_agent.primitives import ir
@@ -41,16 +41,14 @@ def dense(work: Work) -> Model:
     """Each multiprocessor repeats the planner's tile, unless the power limit or the memory holds it back."""
     load, plan, costs, count = work.load, work.plan, work.costs, work.load.target.multiprocessors
     loop, rounds = unsolved_loop(replace(costs, working_registers=0), plan), tiles_each(load, plan, load.block.height)
-    cluster = load.column_tiles(plan) if load.whole_rows else 1
-    if cluster > 2:
-        rounds = max(rounds, math.ceil(work.programs / (count * IN_LARGE_CLUSTERS // cluster * cluster)))
+    in_team = load.whole_rows and load.column_tiles(plan) > 1
     waits = sum(cycles for unit, cycles in loop.epilogue.items() if unit not in ("alu", "sfu"))
     ends = loop.latency - loop.product - sum(loop.epilogue.values())
 
     def time(chip: Chip) -> Time:
         missed = chip.missed_issue * missing(work.code_bytes(chip))
         product: Time = {work.mainloop: loop.product}
-        others: Time = {"waits": waits + chip.meeting * (cluster > 1), "spills": chip.spilling(work.spill_bytes)}
+        others: Time = {"waits": waits + chip.meeting * in_team, "spills": chip.spilling(work.spill_bytes)}
         pace = first = in_turn(product, _issued(costs.alu, costs.sfu, chip.issue(plan.team) + missed), others)
         if plan.consumers == "pingpong":  # the two take turns at the tensor cores, and share the ALU
             both = _issued(costs.alu, costs.sfu, chip.issue(2) + missed)
