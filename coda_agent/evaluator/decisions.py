@@ -24,7 +24,6 @@ from coda_agent.tasks.traits import TO_WHOLE_NUMBERS, traits
 _RUNS = 64  # a runner-up wins in one run of four, so it is missed once in 10^8
 _SUM_REACH = 3  # widths of the sampled range by which a sum over many close decisions may lie outside it
 _RUNNERS_UP = 3
-_SORTED_AT_ONCE = 1 << 26
 _FP32_REACH = 2.0**-22
 _ORDERINGS = ("argmax", "argmin", "max.dim", "min.dim", "topk", "sort", "sort.stable")
 _COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
@@ -61,6 +60,11 @@ class Decisions:
     @property
     def orders(self) -> bool:
         return bool(self._seen.indices)
+
+    @property
+    def orders_nan(self) -> bool:
+        """Whether an index hides that the values behind it are undefined."""
+        return self._seen.ordered_nan
 
     @property
     def any(self) -> bool:
@@ -196,8 +200,10 @@ class _Ordering:
         """The choice among these values in place of the rows' own, with the first of equal ones first."""
         if self._single:
             return keys.argmax(1, keepdim=True) if self.descending else keys.argmin(1, keepdim=True)
-        parts = keys.split(max(1, _SORTED_AT_ONCE // keys.shape[1]))
-        return torch.cat([x.argsort(stable=True, descending=self.descending)[:, : self.count].clone() for x in parts])
+        values, choice = keys.topk(min(self.count + 1, keys.shape[1]), largest=self.descending)
+        tied = ~(values.diff().abs() > 0).all(1)  # sorting a vocabulary is slow, so only these rows are sorted
+        choice[tied] = keys[tied].argsort(stable=True, descending=self.descending)[:, : choice.shape[1]]
+        return choice[:, : self.count]
 
     def as_choice(self, indices: Tensor) -> Tensor:
         spread_out = torch.Size([*self._outer, self.count])
@@ -253,9 +259,11 @@ class _Noting(_Deciding):
     def __init__(self) -> None:
         super().__init__()
         self.indices: dict[Place, Tensor] = {}
+        self.ordered_nan = False
 
     def order(self, place: Place, ordering: _Ordering) -> None:
         self.indices[place] = ordering.indices.clone()
+        self.ordered_nan |= bool(ordering.rows.isnan().any())
 
 
 class _Measuring(_Deciding):

@@ -81,7 +81,8 @@ class Probe(Case):
     def usable(self) -> bool:
         """Whether the reference takes these inputs."""
         try:
-            undefined = self.overflows_fp64 and self.kind == "scalar"
+            overflows = self.overflows_fp64
+            undefined = self.kind == "scalar" and (overflows or self.decisions.orders_nan)
         except (InputError, SizeError):
             return False
         return not (undefined or self.watched.out_of_range)

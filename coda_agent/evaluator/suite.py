@@ -10,11 +10,15 @@ import torch
 from coda_agent.evaluator.cases import CPU, Case
 from coda_agent.evaluator.probes import Probes
 from coda_agent.tasks import DISTRIBUTIONS, Sizes, Task, derive_shape, meta_arguments
+from coda_agent.tasks.shapes import accepts, tokens_of, with_tokens
 
 _HALVINGS = 4
 _ALIGNMENT = 8
 _HEAD = 256
+_WIDEST_ALIGNED = 1024
 _STRETCHED_ELEMENTS = 20_000_000
+_TALL_ROWS, _TALL_ELEMENTS = 4096, 1 << 22
+_MOST_DRAWS = 64
 
 
 class Suite:
@@ -54,9 +58,21 @@ class Suite:
                 cases += self._spread(derive_shape(pinned, "small", self.seed), ("normal",), CPU)
         return [case for case in cases if _elements(case) <= _STRETCHED_ELEMENTS]
 
+    @cached_property
+    def tall(self) -> list[Case]:
+        """Many rows, in several draws, if the results are choices. A small mistake turns only a few in a thousand."""
+        base = self.small[0]
+        if not base.decisions.orders and all(result.is_floating_point() for result in base.exact):
+            return []
+        grown = dataclasses.replace(base, sizes=with_tokens(self.task, _TALL_ROWS, base.sizes))
+        case = grown if _elements(grown) <= _TALL_ELEMENTS and accepts(self.task, grown.sizes) else base
+        draws = min(4 * _TALL_ROWS // tokens_of(self.task, case.sizes), _TALL_ELEMENTS // _elements(case), _MOST_DRAWS)
+        return [dataclasses.replace(case, seed=self.seed + 1 + draw) for draw in range(draws)]
+
     def aligned(self, timed: Sizes) -> Iterator[Sizes]:
-        """Ragged shapes that TMA can still take. The second keeps the sizes that may be the width of a head."""
-        for fixed in (self.task.fixed, self.task.fixed | {name for name in timed if timed[name] <= _HEAD}):
+        """Ragged shapes that TMA can still take. The later ones keep sizes that a tile may have to hold whole."""
+        for kept in (0, _HEAD, _WIDEST_ALIGNED):
+            fixed = self.task.fixed | {name for name in timed if timed[name] <= kept}
             task = dataclasses.replace(self.task, shapes=(timed,), fixed=fixed)
             yield from filter(None, [derive_shape(task, "aligned", self.seed)])
 

@@ -6,6 +6,7 @@ Whatever measures, or needs much memory, has the GPU alone. Compiling leaves it 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -76,8 +77,7 @@ class TimedTrial(Trial):
 
     def _check_edges(self, timed: Sizes, executable: Executable) -> None:
         """The timed plans on every distribution, at a shape where their last tiles are partly empty."""
-        needs = self._needs(timed)
-        sizes = next((sizes for sizes in self._suite.aligned(timed) if self._needs(sizes) == needs), None)
+        sizes = next((sizes for sizes in self._suite.aligned(timed) if self._suits(executable, sizes)), None)
         if sizes is None:
             self._notes.append(f"No ragged shape suits the plans at {describe_sizes(timed)}, so others met the edges.")
             self._check_on_device(self._suite.every_distribution(self._suite.ragged[0].sizes, self._machine.device))
@@ -88,12 +88,18 @@ class TimedTrial(Trial):
                     for case in probes(sizes, self._machine.device):
                         check(self._lower(sizes, self._machine.target, self._portable, executable.plans), case)
 
-    def _needs(self, sizes: Sizes) -> list[tuple[str, bool, int]]:
-        """Each block's kernel, and the columns that it must hold together. A plan suits shapes with equal needs."""
-        program = self._program(sizes)
-        plans = candidate_plans(program, meta_arguments(self._task, sizes), self._machine.target, self._portable)
-        pairs = zip(plans, program.blocks, strict=True)
-        return [(some[0].backend, some[0].swapped, place(block).least_chunk) for some, block in pairs]
+    def _suits(self, timed: Executable, sizes: Sizes) -> bool:
+        """Whether the timed plans can run as they are at these sizes. The compiler would replace one that cannot."""
+        program, arguments = self._program(sizes), meta_arguments(self._task, sizes)
+        ours, theirs = ([place(block).least_chunk for block in each.blocks] for each in (program, timed.program))
+        if ours != theirs:
+            return False
+        offer = partial(candidate_plans, program, arguments, self._machine.target, self._portable)
+        offered, kept = offer(), offer(timed.plans)
+        return all(
+            kept[index] == [plan] and plan.kernel in ("cublas", *(each.kernel for each in offered[index]))
+            for index, plan in timed.plans.items()
+        )
 
     def _check_on_device(self, cases: Iterable[Case], plans: Mapping[int, Plan] | None = None) -> None:
         for case in cases:

@@ -31,6 +31,7 @@ from coda_agent.tasks import Sizes, meta_arguments
 
 Report = Callable[[dict[str, Any]], None]
 
+_FEW_ELEMENTS = 1 << 21
 _CPU_ELEMENTS = 1 << 25
 _ABSURD_ELEMENTS = 1 << 30
 
@@ -111,6 +112,10 @@ class Trial:
         self._check_algebra(self._suite.ragged)
         self._check_forms()
         self._check_probes()
+        for case in self._suite.tall:
+            with suppress(ProgramError):  # the language has limits that so many rows may be beyond
+                if largest_tensor(self._verified(case.sizes)) <= _FEW_ELEMENTS:
+                    self._check_algebra([case])
 
     def _check_probes(self) -> None:
         def program_at(sizes: Sizes) -> Program:

@@ -192,3 +192,19 @@ def test_a_program_must_order_the_values_that_the_reference_does(name, right, wr
 def test_near_ties_are_accepted_at_a_timed_shape(name):
     text = suite(name).task.text.replace("128, N: 128, K: 128", "16384, N: 512, K: 512")
     assert Judge(parse_task(text, name)).submit(CHOICES[name].source("cast(acc, bf16)")).failure is None
+
+
+@pytest.mark.parametrize("rows", [8, 1])
+def test_a_mistake_that_turns_few_choices_is_found_though_the_task_has_few_rows(rows):
+    bias = {"b": '{type: "bf16[N]", values: {mean: 0, std: 0.1}}'}
+    greedy = Suite(task("return (a @ w.T + b).argmax(1)", bias, shapes=f"{{M: {rows}, N: 128, K: 128}}"), seed=0)
+    scale = 0.99 if rows > 1 else 0.5
+    assert (
+        outcome(greedy, program(f"y = row_argmax(acc + {scale} * per_column(b))", extra=bias)).failure.kind == "algebra"
+    )
+
+
+def test_a_temperature_at_which_the_reference_orders_nans_is_outside_its_domain():
+    extra = {"noise": '{type: "fp32[M, N]", values: positive}', "t": 0.8}
+    sampling = task("return (((a @ w.T).float() / t).softmax(1) / noise).argmax(1)", extra)
+    assert outcome(sampling, program("y = row_argmax(acc / t - log(tile(noise)))", extra=extra)).failure is None

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from coda_agent.compiler import Executable, Target
+from coda_agent.compiler.lowering import candidate_plans, lower_with
 from coda_agent.compiler.runtime import cold
 from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.timer import Uncapturable
 from coda_agent.evaluator import Evaluator, Verdict, client, feedback, suite, timed, trial
 from coda_agent.evaluator.checks import check_ties
 from coda_agent.evaluator.judge import Judge
-from coda_agent.evaluator.machine import Machine
+from coda_agent.evaluator.machine import Machine, find_machine
 from coda_agent.evaluator.roofline import H200
-from coda_agent.tasks import builtin_solution, derive_shape, load_task
+from coda_agent.tasks import builtin_solution, derive_shape, load_task, meta_arguments
 from tests.compiler.runtime.doubles import ScriptedClock, is_free
 from tests.evaluator.examples import program, task
 
@@ -157,3 +158,19 @@ def test_the_timed_plans_meet_exact_ties_if_the_reference_orders_values(bench, m
     greedy = task("return (a @ w.T).argmax(1)", shapes=SHAPE)
     assert bench.judge(greedy).submit(program("y = row_argmax(acc)")).correct
     assert len(met) == 1
+
+
+@pytest.mark.parametrize("sizes", [{"M": 16, "D": 16384}, {"D": 512}, {"D": 2048}], ids=str)
+@pytest.mark.parametrize("choice", [0, -1], ids=["first plan", "last plan"])
+def test_a_whole_row_block_meets_ragged_edges_with_its_timed_plan_whether_split_or_not(sizes, choice):
+    norm, machine = load_task("gemm_postnorm_residual"), find_machine("cpu")
+    norm = dataclasses.replace(norm, shapes=(sizes := norm.shapes[0] | sizes,))
+    judged = timed.TimedTrial(builtin_solution(norm.name), suite.Suite(norm, 0), machine, None, lambda _: None, None)
+
+    def lowered(sizes, plans=None):
+        given = judged._program(sizes), meta_arguments(norm, sizes), machine.target
+        return lower_with(*given, {0: candidate_plans(*given, fixed=plans)[0][choice]})
+
+    tuned = lowered(sizes)
+    ragged = next(each for each in judged._suite.aligned(sizes) if judged._suits(tuned, each))
+    assert ragged != sizes and lowered(ragged, tuned.plans).plans == tuned.plans
