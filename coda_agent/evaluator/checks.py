@@ -29,6 +29,7 @@ from coda_agent.evaluator.verdict import Failure, FailureKind
 from coda_agent.primitives import Program, meaning
 from coda_agent.primitives.ir import DTYPE_NAMES, View
 from coda_agent.primitives.meaning import Watch
+from coda_agent.quantized.tensor import dequantized
 from coda_agent.tasks import widen
 from coda_agent.tasks.precision import ALGEBRA_LIMIT
 from coda_agent.tasks.traits import traits
@@ -111,8 +112,9 @@ def results_of(program: Program, case: Case, wide: bool = False, **options: Any)
     buffers = {store.target.buffer.argument: store.target.buffer for block in program.blocks for store in block.stores}
     written = (View(buffers[index], buffers[index].shape) for index in program.mutated)
     returning = dataclasses.replace(program, outputs=(*program.outputs, *written))
+    arguments = widen(case.task, case.arguments) if wide else dequantized(case.arguments)
     try:
-        return meaning(returning, widen(case.task, case.arguments) if wide else case.arguments, **options)
+        return meaning(returning, arguments, **options)
     except IndexError as error:
         raise Rejected("algebra", f"{error}, at {case}.") from None
     except GuardError as error:

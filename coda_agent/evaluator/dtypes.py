@@ -13,6 +13,7 @@ from coda_agent.evaluator.suite import Suite
 from coda_agent.primitives import Program, Syntax, verify
 from coda_agent.primitives.ir import DTYPE_NAMES
 from coda_agent.tasks import Sizes, Task, TensorInput, meta_arguments
+from coda_agent.tasks.shapes import accepts, small_shape
 
 _FLOATS = [dtype for dtype in DTYPE_NAMES if dtype.is_floating_point]
 
@@ -29,7 +30,8 @@ def right_dtypes(
         for changed in ([task.dtype], _FLOATS):
             other = _retyped(task, changed, dtype)
             if all(other.declared != known.declared for known in right):
-                if not _is_right(syntax, Suite(other, seed), device, report):
+                # A reference that refuses these dtypes would set off a long search for a shape that it takes.
+                if not accepts(other, small_shape(task)) or not _is_right(syntax, Suite(other, seed), device, report):
                     break
                 right.append(other)
     found = {(x.name, x.dtype) for each in right for x in each.inputs if isinstance(x, TensorInput)}

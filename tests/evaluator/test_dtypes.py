@@ -1,6 +1,7 @@
 import pytest
 
 from coda_agent.evaluator.suite import Suite
+from coda_agent.tasks import shapes
 from tests.evaluator.examples import outcome, program, task
 
 SHAPE = "{M: 128, N: 128, K: 128}"
@@ -42,3 +43,12 @@ def test_in_fp16_a_gain_may_not_be_applied_before_the_norm_that_keeps_its_produc
 
     assert failure("acc", "t * per_column(gain)") is None
     assert "overflows" in failure("acc * per_column(gain)", "t").message
+
+
+def test_no_shape_is_sought_for_dtypes_that_the_reference_refuses(monkeypatch):
+    extra = {"r": "fp32[M, N]"}
+    suite = Suite(task("return torch.lerp((a @ w.T).float(), r, 0.5)", extra, shapes=SHAPE), seed=0, thorough=True)
+    vars(suite)["ragged"] = suite.small[:1]
+    monkeypatch.setattr(shapes, "_repaired", lambda *_: pytest.fail("a search for another shape"))
+    verdict = outcome(suite, program("y = store((acc + tile(r)) / 2, dtype=fp32)", extra=extra))
+    assert verdict.dtypes == {"a": ALL, "w": ALL, "r": ("fp32",)}
