@@ -1,6 +1,7 @@
 """Applies the rules, prints the combinations that give the cheapest plans, and ranks those by their estimates."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from coda_agent.compiler.estimate import Estimate
-from coda_agent.errors import GuardError, ProgramError
+from coda_agent.errors import GuardError, InputError, ProgramError
 from coda_agent.graph.algebra import rewrite
 from coda_agent.graph.nodes import CannotRewrite, Graph, Mixture, Narrow, Node
 from coda_agent.graph.planning.blocks import Plan, plan
@@ -85,7 +86,10 @@ def programs(
 
     @functools.cache
     def time(source: str) -> float:
-        return geometric_mean(Estimate.uncompiled(verify(parse(source), some), some).us() or 1 for some in examples)
+        try:
+            return geometric_mean(Estimate.uncompiled(verify(parse(source), some), some).us() or 1 for some in examples)
+        except InputError:  # it stores into a view that no kernel can write
+            return math.inf
 
     def fastest(sources: Sequence[str]) -> str:
         if len(sources) == 1:

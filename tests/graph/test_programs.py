@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from coda_agent.agent.rewriter import CannotRewrite, candidates
+from coda_agent.compiler.estimate import Estimate
 from coda_agent.evaluator.cases import Case as Inputs
 from coda_agent.evaluator.rule import check_rounding
 from coda_agent.primitives import meaning, parse, verify
-from coda_agent.tasks import DISTRIBUTIONS, derive_shape, draw, exact, load_task, parse_task
+from coda_agent.tasks import DISTRIBUTIONS, derive_shape, draw, exact, load_task, meta_arguments, parse_task
 from tests.graph.cases import CASES, Case, weight
 
 
@@ -106,6 +107,13 @@ def test_a_softmax_of_a_wholly_masked_row_is_uniform(body):
     for source in candidates(task):
         (found,) = run(source, arguments, rounded=True, dtype=torch.float32)
         torch.testing.assert_close(found.double(), exact(task, arguments)[0], rtol=2e-2, atol=2e-3)
+
+
+def test_sequences_that_are_joined_end_to_end_are_stored_as_a_kernel_can():
+    task = Case(4, "xs; w; ys: bf16[B, S, K]", "torch.cat([xs @ w.T, ys @ w.T], 1)").task()
+    arguments = meta_arguments(task, task.shapes[0])
+    for source in candidates(task):
+        assert Estimate.uncompiled(verify(parse(source), arguments), arguments).us() > 0
 
 
 def test_a_cast_to_narrow_integers_wraps_around():

@@ -162,7 +162,9 @@ class Ledger:
         """The job in this block, if it can be done there."""
         rows, value = scope.frame.rows, value_of(job)
         last = Step("store") if isinstance(job, Store) else reduction_step(job, scope)
-        if last is None or value.size % rows or (isinstance(job, Store) and job.whole and rows % job.whole.outer):
+        # A store has one stride for its rows, so a part's rows are those of the whole, or else lie end to end.
+        uneven = isinstance(job, Store) and job.whole and job.whole.outer not in (1, rows)
+        if last is None or value.size % rows or uneven:
             return None
         products = scope.products(values_of(job))
         needs = [need for product in products for arg in product.args for need in self.operand(product, arg)]
@@ -180,7 +182,7 @@ class Ledger:
             runs = job.size // job.k if isinstance(job, Top) else job.size
             counts += [runs, value.size // runs]
         elif job.whole:
-            counts.append(job.whole.outer)
+            counts.insert(0 if is_broadcast(value) else 1, job.whole.outer)
         for node in self.state.on_chip(value):
             if isinstance(node, View) and node.size == value.size:
                 extents = [run.extent for run in node.layout.runs]
