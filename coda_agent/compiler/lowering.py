@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import torch
 
-from coda_agent.compiler.emit import cublas, realigning, routing, traffic, vectors
+from coda_agent.compiler.emit import realigning, routing, traffic, vectors
+from coda_agent.compiler.emit.cublas import CUBLAS
 from coda_agent.compiler.emit.hopper.dense.emitter import DENSE
 from coda_agent.compiler.emit.hopper.swapped.emitter import SWAPPED
-from coda_agent.compiler.emit.kernels import KernelKind
+from coda_agent.compiler.emit.kernels import Gemm, KernelKind
 from coda_agent.compiler.emit.portable.emitter import PORTABLE
 from coda_agent.compiler.emit.portable.finishing import finished_by
 from coda_agent.compiler.memory import Copy, Memory
@@ -27,7 +28,7 @@ from coda_agent.primitives.ir import Argument, Block, Buffer, Program, Shape, Vi
 
 BACKENDS = (None, "hopper", "portable")
 HOPPER = {"dense": DENSE, "swapped": SWAPPED}  # a block goes to the first that takes its mainloop
-KERNELS = HOPPER | {"portable": PORTABLE}
+KERNELS = HOPPER | {"portable": PORTABLE, "cublas": CUBLAS}  # only timing can choose the last
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Launch:
     line: int
     kind: Literal["gemm", "tiles", "combine", "route", "vector", "copy"]
     backend: Literal["hopper", "portable", "cublas", "torch"]
-    work: Emitted | cublas.Gemm | Copy
+    work: Emitted | Gemm | Copy
     bytes: int  # the least that it must read and write
     dtype: torch.dtype
     block: int | None = None  # its index in the program
@@ -103,7 +104,7 @@ def candidate_plans(
         if given and given.rest and work.whole_rows:
             return [replace(given, rest=plans_of(split(block).rest, given.rest)[0])]
         # Within a size class a program may branch to another epilogue, which the given plan may not suit.
-        if given and work.holds_rows(given) and (given != cublas.PLAN or cublas.suits(work)):
+        if given and work.holds_rows(given) and (given.backend != "cublas" or CUBLAS.can_run(work)):
             return [replace(given, rest=None)]
         kind, reason = _on_hopper(work)
         if kind and reason and backend == "hopper":
@@ -207,14 +208,9 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
         work = Workload(block, memory, target)
         work.vectors = finished_by(work, plan, wanted)
         done.update(work.vectors)
-        kernel: Emitted | cublas.Gemm
-        if plan == cublas.PLAN:
-            kernel, reason = cublas.emit(work), ""
-            size, avoidable = kernel.left.bytes + kernel.right.bytes + kernel.out.bytes, 0
-        else:
-            emitter, reason = _kernel_for(work, plan)
-            kernel = emitter.emit(work, plan)
-            size, avoidable = traffic.of_block(work, kernel)
+        emitter, reason = _kernel_for(work, plan)
+        kernel = emitter.emit(work, plan)
+        size, avoidable = traffic.of_block(work, kernel)
         flops = sum(2 * block.rows * block.width * term.left.shape[2] for term in block.terms)
         memory.forget_copies_of([store.target.buffer for store in block.stores])
         kind, dtype = block.mainloop.name, block.dtype

@@ -1,4 +1,4 @@
-"""Builds the IR, and holds the rules for which values may meet."""
+"""Builds the IR. It brings each value to where it is used: on chip, or in memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-import torch
 
 from coda_agent.primitives import forms, ir
+from coda_agent.primitives.fitting import WIDEN, broadcast, divides, must_spread
 from coda_agent.primitives.groups import GROUP, SPREAD, group_count
 from coda_agent.primitives.ir import Block, Buffer, IndexCheck, Kind, Node, Op, Scalar, Tile, Vector, View
 from coda_agent.primitives.lanes import MAX_SPAN, padded
-from coda_agent.primitives.rows import ROW
+from coda_agent.primitives.rows import ROW, is_of_rows, reshaped, waits_for
 from coda_agent.primitives.sizes import formula_of
 from coda_agent.primitives.strides import may_overlap
 from coda_agent.primitives.values import Derived, Misuse, Products, describe, formula, unquantized
@@ -147,34 +147,22 @@ class Builder:
 
     def own_statistic(self, root: Node) -> Node | None:
         """On chip, a vector that is arithmetic on the open block's own row statistics. None for any other value."""
-
-        def is_own(node: Node) -> bool:
-            return self.open and isinstance(node.type, Vector) and node.type.after == len(self.blocks) - 1
-
-        def reshaped(node: Node) -> Node | None:
-            whole = node.view and all(step == "reshape" for step, _ in node.view.steps)
-            return node.view.buffer.computed if node.view and whole else None
-
-        def is_of_rows(node: Node) -> bool:
-            if node.op is ir.REDUCED:
-                return node.attribute.axis == "row" and node.shape == self.blocks[-1].row_shape
-            return (vector := reshaped(node)) is not None and all_of_rows(vector)
-
-        def all_of_rows(vector: Node) -> bool:
-            return all(is_of_rows(node) for node in ir.walk([vector]) if is_own(node) and not node.op.elementwise)
+        index = len(self.blocks) - 1
+        if not self.open or not waits_for(root, index) or not is_of_rows(root, self.blocks[index], index):
+            return None
 
         def by_row(view: View) -> Node:
             type = self.tile_type(ir.kind_of(view.dtype), True, None)
             return self.node(ir.LOAD, (), type, view.then("reshape", (self.blocks[-1].rows, 1)))
 
         def load(leaf: Node) -> Node:
-            if not is_own(leaf):
+            if not waits_for(leaf, index):
                 return self.load(leaf, by_row)
             if vector := reshaped(leaf):
                 return self.rebuild(vector, load)
             return self.node(ROW, (), self.tile_type(leaf.kind, True, None), leaf)
 
-        return self.rebuild(root, load) if is_own(root) and all_of_rows(root) else None
+        return self.rebuild(root, load)
 
     def whole_tile(self, value: Any, name: str) -> Node:
         """A value with a definite width: the block's own, where it had none."""
@@ -185,7 +173,7 @@ class Builder:
         """The node, given this width unless it has a definite one."""
         if node.definite:
             return node
-        if node.width is not None and not _divides(node.width, width):
+        if node.width is not None and not divides(node.width, width):
             raise Misuse(f"{{it}} has {node.width} columns, which do not repeat evenly across {width}", "", culprit)
         by_row = isinstance(node.type, Tile) and node.type.by_row
         return self.node(WIDEN, (node,), self.tile_type(node.kind, by_row, width), width)
@@ -201,7 +189,7 @@ class Builder:
         nodes = [self.operand(value) for value in values]
         if any(isinstance(node.type, Tile) for node in nodes):
             return self._align_tiles([self.on_chip(value) for value in values], values)
-        shape = _broadcast([node.shape for node in nodes])
+        shape = broadcast([node.shape for node in nodes])
         return [
             self.operand(self.memory(node).then("expand", shape))
             if isinstance(node.type, Vector) and node.shape != shape
@@ -276,7 +264,7 @@ class Builder:
         return self.rebuild(root, resized) if fits else root
 
     def _align_tiles(self, nodes: list[Node], values: Sequence[Any]) -> list[Node]:
-        while narrow := next((node for node in nodes if _must_spread(node, nodes)), None):
+        while narrow := next((node for node in nodes if must_spread(node, nodes)), None):
             nodes = [self.spread(node) if node is narrow else node for node in nodes]
         widths = [node.width or 0 for node in nodes if node.definite]
         for choice in widths if len(set(widths)) > 1 else ():
@@ -288,62 +276,11 @@ class Builder:
         for node, value in zip(nodes, values, strict=True):
             if width is None or node.width is None or node.width == width:
                 continue
-            if node.definite or not _divides(node.width, width):
+            if node.definite or not divides(node.width, width):
                 hint = "`pairs` and `halves` give values of half the width; `interleave` and `join` restore it."
                 hint = "One number for each row is `per_row`." if node.width == 1 else hint
                 raise Misuse(f"{{it}} has {node.width} columns, but meets a value of {width}", hint, value)
         return nodes
-
-
-def repeat_to(x: torch.Tensor, width: int) -> torch.Tensor:
-    x = torch.atleast_2d(x)
-    return x.expand(-1, width) if x.shape[1] in (1, width) else x.repeat(1, width // x.shape[1])
-
-
-WIDEN = Op("widen", repeat_to)  # gives a width to a value that has none, or repeats
-
-
-def _must_spread(node: Node, others: Sequence[Node]) -> bool:
-    """Whether a value with one column a group meets one that has a column for each member."""
-    if not isinstance(node.type, Tile) or not node.type.grouped or not node.type.width:
-        return False
-    groups, span, columns = node.type.width, node.span, node.type.grouped.width
-    for other in others:
-        if not isinstance(other.type, Tile) or other.type.width is None:
-            continue
-        if other.type.repeats and other.type.width == groups == span > 1:
-            hint = (
-                "Write `spread(...)` around the statistic for the first, or load with `per_group(v, 1)` for the second."
-            )
-            raise Misuse(f"{groups} entries could be one for each member of a group, or one for each group", hint)
-        if other.type.width not in (1, groups) if other.type.repeats else other.type.width > groups:
-            return True
-        # A narrow row has as few columns, or narrower groups, as it has of these groups.
-        if other.definite and _coverage(other) < _coverage(node) and (other.type.grouped or groups == columns):
-            return True
-    return False
-
-
-def _coverage(node: Node) -> int:
-    """How many columns each of its own stands for, where it is a statistic of groups, or of groups of those."""
-    return node.span * _coverage(node.type.grouped) if isinstance(node.type, Tile) and node.type.grouped else 1
-
-
-def _broadcast(shapes: Sequence[ir.Shape]) -> ir.Shape:
-    listed = " and ".join(str(list(shape)) for shape in shapes if shape)
-    rank = max(len(shape) for shape in shapes)
-    sizes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
-    if any(len(choices) > 1 for choices in sizes):
-        raise Misuse(f"shapes {listed} do not broadcast", "Between blocks, vectors combine as they do in PyTorch.")
-    shape = tuple(next(iter(choices), 1) for choices in sizes)
-    if math.prod(shape) > max(math.prod(shape) for shape in shapes):
-        hint = "Combine them inside a block, as `per_row(...)` and `per_column(...)`."
-        raise Misuse(f"shapes {listed} would make a matrix between blocks", hint)
-    return shape
-
-
-def _divides(part: int, whole: int) -> bool:
-    return whole % part == 0 if part else whole == 0
 
 
 def _kind_of_number(number: float) -> Kind:

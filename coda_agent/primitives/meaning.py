@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coda_agent.primitives import ir
-from coda_agent.primitives.builder import repeat_to
+from coda_agent.primitives.fitting import repeat_to
 from coda_agent.primitives.groups import GROUP, of_groups, over_groups
 from coda_agent.primitives.ir import Argument, Block, Buffer, IndexCheck, Node, Program, Reduction, Store, Tile, View
 from coda_agent.primitives.maps import CAST, EXACT_DTYPES

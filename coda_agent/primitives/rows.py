@@ -5,9 +5,31 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 
 from coda_agent.primitives import ir
-from coda_agent.primitives.ir import Block, Node, Op
+from coda_agent.primitives.ir import Block, Node, Op, Vector
 
 ROW = Op("row")  # attribute: the REDUCED node, of this very block, whose value it has on chip
+
+
+def waits_for(node: Node, index: int) -> bool:
+    """Whether it is a vector that is complete only after the block with this index."""
+    return isinstance(node.type, Vector) and node.type.after == index
+
+
+def reshaped(node: Node) -> Node | None:
+    """The computed vector that a node reads, if it reads all of it in order."""
+    whole = node.view and all(step == "reshape" for step, _ in node.view.steps)
+    return node.view.buffer.computed if node.view and whole else None
+
+
+def is_of_rows(vector: Node, block: Block, index: int) -> bool:
+    """Whether a vector takes from a block only statistics that are one number for each row, and keeps their order."""
+
+    def allowed(leaf: Node) -> bool:
+        if leaf.op is ir.REDUCED:
+            return leaf.attribute.axis == "row" and leaf.shape == block.row_shape
+        return (inner := reshaped(leaf)) is not None and is_of_rows(inner, block, index)
+
+    return all(allowed(node) for node in ir.walk([vector]) if waits_for(node, index) and not node.op.elementwise)
 
 
 def statistics_in(roots: Iterable[Node]) -> list[Node]:

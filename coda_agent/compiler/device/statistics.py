@@ -26,9 +26,7 @@ NOWHERE = tl.constexpr(2**31 - 1)  # the position of no element, which loses eve
 class Traits:
     """What the compiler must know of a statistic besides its steps. It decorates the statistic's `fields`."""
 
-    identity: tuple[
-        float, ...
-    ]  # the fields of no elements at all: a float for an fp32 field, an int for an integer one
+    identity: tuple[float, ...]  # the fields of no elements: a float for an fp32 field, an int for an integer one
     alu: float = 1  # instructions for each element, for the planner
     sfu: float = 0  # those on the special-function unit
     positions: bool = False  # whether `fields` takes them

@@ -2,6 +2,7 @@
 
 import math
 
+from coda_agent.compiler.emit.kernels import Gemm
 from coda_agent.compiler.memory import Memory, Strided
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.compiler.toolchain.emitted import Descriptor, Emitted
@@ -13,7 +14,7 @@ def of(kernel: Emitted) -> int:
     return sum(tensor.bytes for tensor in _tensors(kernel))
 
 
-def of_block(work: Workload, kernel: Emitted) -> tuple[int, int]:
+def of_block(work: Workload, kernel: Emitted | Gemm) -> tuple[int, int]:
     """The bytes, with rows spread evenly over any experts; and how many fewer they are if one expert gets every row."""
     block, memory = work.block, work.memory
     rights = {term.right for term in block.terms if work.experts or term.right.buffer.quantization}
@@ -27,7 +28,9 @@ def of_block(work: Workload, kernel: Emitted) -> tuple[int, int]:
     return others + usual - _rows_not_looked_up(block, memory), usual - least
 
 
-def _tensors(kernel: Emitted) -> list[Strided]:
+def _tensors(kernel: Emitted | Gemm) -> list[Strided]:
+    if isinstance(kernel, Gemm):
+        return kernel.tensors
     values = [p.value.tensor if isinstance(p.value, Descriptor) else p.value for p in kernel.parameters]
     return list({(v.slot, v.part, v.offset): v for v in values if isinstance(v, Strided)}.values())
 

@@ -76,14 +76,14 @@ def riders(jobs: Sequence[Job], views: Sequence[View], memory: Memory, done: set
 def emit(jobs: Sequence[Job], memory: Memory, target: Target) -> Emitted:
     """One kernel, in which unrelated jobs have programs of their own."""
     parameters, code, grid, first = Parameters(), Code(), 0, ""
-    teams = _related(jobs, memory)
-    for number, team in enumerate(teams):
-        section = _Section(team, memory, parameters)
+    lots = _related(jobs, memory)
+    for number, lot in enumerate(lots):
+        section = _Section(lot, memory, parameters)
         grid += section.programs
-        last = number == len(teams) - 1
+        last = number == len(lots) - 1
         end = "" if last else parameters.size(parameters.fresh("end"), grid)
         header = "else" if last else f"{'elif' if number else 'if'} tl.program_id(0) < {end}"
-        with code.under(header, when=len(teams) > 1):
+        with code.under(header, when=len(lots) > 1):
             section.write(code, f"(tl.program_id(0) - {first})" if first else "tl.program_id(0)")
         first = end
     return triton_kernel(code, parameters, grid, target, WARPS)
@@ -96,13 +96,13 @@ def _source(node: Node, memory: Memory) -> Node | Strided:
 
 def _related(jobs: Sequence[Job], memory: Memory) -> list[list[Job]]:
     """Jobs that have a vector in common, and so a length, go together: it is then computed once."""
-    teams: list[tuple[list[Job], set[Node | Strided]]] = []
+    lots: list[tuple[list[Job], set[Node | Strided]]] = []
     for job in jobs:
         nodes = {_source(node, memory) for node in _nodes_of(job) if isinstance(node.type, Vector)}
-        met = [team for team in teams if team[1] & nodes]
-        teams = [team for team in teams if not team[1] & nodes]
-        teams.append(([*(other for team in met for other in team[0]), job], nodes.union(*(team[1] for team in met))))
-    return [team for team, _ in teams]
+        met = [lot for lot in lots if lot[1] & nodes]
+        lots = [lot for lot in lots if not lot[1] & nodes]
+        lots.append(([*(other for lot in met for other in lot[0]), job], nodes.union(*(lot[1] for lot in met))))
+    return [lot for lot, _ in lots]
 
 
 def _lanes(length: int, parts: int) -> int:

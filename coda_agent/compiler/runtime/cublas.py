@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from coda_agent.compiler.emit.cublas import Gemm
+from coda_agent.compiler.emit.kernels import Gemm
 from coda_agent.compiler.memory import Strided
 from coda_agent.compiler.runtime.launcher import Launcher, Values
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coda_agent.compiler.emit.cublas import Gemm
+from coda_agent.compiler.emit.kernels import Gemm
 from coda_agent.compiler.lowering import Lowered
 from coda_agent.compiler.memory import Copy, only_reshapes
 from coda_agent.compiler.runtime import cublas

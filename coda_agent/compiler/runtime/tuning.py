@@ -6,7 +6,7 @@ from functools import partial
 
 import triton
 
-from coda_agent.compiler.emit import cublas
+from coda_agent.compiler.emit.cublas import CUBLAS
 from coda_agent.compiler.lowering import Launch, candidate_plans, lower_with, lower_within_budget
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
@@ -47,8 +47,9 @@ def lower(
     chosen = [some[0] for some in candidates]
     if tune and not target.interpreted:
         for index, block in enumerate(program.blocks):
-            free = not backend and index not in (plans or ())
-            candidates[index] += [cublas.PLAN] * (free and cublas.suits(Workload(block, Memory(arguments), target)))
+            work = Workload(block, Memory(arguments), target)
+            if not backend and index not in (plans or ()) and CUBLAS.can_run(work):
+                candidates[index] += CUBLAS.plans(work)
         chosen = _tuned(program, arguments, target, candidates)
     return Executable.of(lower_within_budget(program, arguments, target, chosen))
 
@@ -98,7 +99,7 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
                 cache.store(entries[index], str(_fastest(rivals, Clock(device))))
     for index, path in entries.items():
         plan = candidates[index][int(cache.load(path) or 0)]
-        if plan != cublas.PLAN or not capturing(device):  # cuBLAS cannot start up during a capture
+        if plan.backend != "cublas" or not capturing(device):  # cuBLAS cannot start up during a capture
             chosen[index] = plan
     return chosen
 

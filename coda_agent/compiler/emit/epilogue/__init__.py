@@ -17,7 +17,7 @@ Writer = TypeVar("Writer", bound=Epilogue)
 
 
 def write_epilogue(epilogue: Writer) -> list[Writer]:
-    """Fills in its `before`, `body` and `after`, and gives it as it stood with each stage's. Most blocks have one."""
+    """Gives a copy of it for each stage, with that stage's `before`, `body` and `after`. Most blocks have one stage."""
     order = {node: position for position, node in enumerate(walk(epilogue.block.results))}
     for node in order:
         if node.view:

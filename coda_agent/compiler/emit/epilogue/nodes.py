@@ -8,8 +8,8 @@ from coda_agent.compiler.emit.partials import step
 from coda_agent.compiler.layout.inference import Inference
 from coda_agent.compiler.layout.registers import COLUMN, SAME, Layout
 from coda_agent.primitives import ir
-from coda_agent.primitives.builder import WIDEN
 from coda_agent.primitives.dropout import KEPT
+from coda_agent.primitives.fitting import WIDEN
 from coda_agent.primitives.groups import GROUP, SPREAD
 from coda_agent.primitives.ir import Node
 from coda_agent.primitives.pairs import JOIN, SPLIT

@@ -48,9 +48,8 @@ def finish_rows(epilogue: Epilogue) -> None:
         out = parameters.pointer("out", epilogue.memory.find_writable(View(buffer, buffer.shape)))
         narrowed = f"arithmetic.narrow({names[buffer.computed]}, {TYPES[buffer.dtype][1]})"
         index, end = epilogue.rows(fields.frame), "row_end"
-        if (
-            entries := math.prod(buffer.shape[len(epilogue.block.row_shape) :])
-        ) > 1:  # a list has a padded run of lanes
+        entries = math.prod(buffer.shape[len(epilogue.block.row_shape) :])
+        if entries > 1:  # a list has a padded run of lanes
             first, end = (f"{row}.to(tl.int64) * {entries}" for row in ("first_row", "row_end"))
             lanes = f"tl.arange(0, {epilogue.plan.rows * padded(entries)})"
             index = epilogue.name(

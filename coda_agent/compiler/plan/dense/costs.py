@@ -9,7 +9,7 @@ from coda_agent.compiler.plan import WGMMA_ROWS, Plan, sharing
 from coda_agent.compiler.plan.dense.geometry import STEP, Geometry, column_shares
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
-from coda_agent.primitives.builder import WIDEN
+from coda_agent.primitives.fitting import WIDEN
 from coda_agent.primitives.groups import GROUP
 from coda_agent.primitives.ir import Block, Node, Tile
 from coda_agent.primitives.lanes import ceil_div
