@@ -42,6 +42,7 @@ _REPORTED_OUTPUTS = 3
 _NUDGES = 24
 _NEARLY = 0.75
 _BEYOND_PYTORCH = 16  # a kernel's maps are good to a few last bits, and an element's error reaches a few times its rms
+_ON_PROBES = 4  # where no kernel runs, and the program's maps are PyTorch's own
 
 _OTHER_DTYPE = "Use `store(x, dtype=...)` for a tile and `cast(v, dtype)` for a vector."
 _ONLY_AT_EXTREMES = (
@@ -199,7 +200,9 @@ def check_precision(
         return readings
     if as_far_off(torch.float64):
         reject("rounding", case, reports, _STORES_LOSE)
-    if accepted := _despite_cancellation(program, case, results, read, FP32_BITS):
+    if accepted := _despite_cancellation(
+        program, case, results, read, FP32_BITS, _ON_PROBES if check else _BEYOND_PYTORCH
+    ):
         return accepted
     if as_far_off(torch.float32):
         reject("rounding", case, reports, ARITHMETIC_LOSES)
@@ -207,7 +210,7 @@ def check_precision(
 
 
 def _despite_cancellation(
-    program: Program, case: Case, results: Sequence[Tensor], check: Check, bits: int
+    program: Program, case: Case, results: Sequence[Tensor], check: Check, bits: int, beyond: int = _BEYOND_PYTORCH
 ) -> dict[int, Reading] | None:
     """For results that fail a check, from arithmetic of so many bits. None unless cancellation is the cause.
 
@@ -221,7 +224,7 @@ def _despite_cancellation(
 
     if not (found := _cancellation(program, case, errors, bits)) or _reports(within(found.effects)):
         return None
-    noise = [math.ldexp(_BEYOND_PYTORCH, FP32_BITS - bits) * x for x in case.fp32_noise]
+    noise = [math.ldexp(beyond, FP32_BITS - bits) * x for x in case.fp32_noise]
     if _reports(readings := within(list(map(torch.minimum, found.effects, noise)))):
         reject("rounding", case, _reports(check(results)), str(found.step), found.step.line)
     return readings

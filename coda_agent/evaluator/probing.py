@@ -108,7 +108,7 @@ def _check_range(program: Program, probe: Probe) -> None:
                 if own.isinf().any():  # PyTorch's overflow excuses only the elements that it spoils
                     error, own = (x.where(own <= size / 4, 0) for x in (error, own))
                     error.masked_fill_(size > 0.99 * torch.finfo(probe.plain[index].dtype).max, 0)
-                if rms(error) > max(limit, 8 * rms(own)):
+                if rms(error) > max(limit, 4 * rms(own)):
                     found[index] = Reading(math.inf, describe(got.double(), want, error > size / 2))
         return found
 

@@ -78,3 +78,10 @@ def test_a_softmax_must_be_right_on_a_row_that_is_all_masked(fill):
     failure = verdict("total = row_logsumexp(x)", "exp(x - per_row(total))").failure
     assert (failure.line, failure.ours) == (7, False)
     assert "masks that are all True" in failure.message and "`exp(x - m) / s`" in failure.message
+
+
+def test_a_program_may_not_lose_a_result_whose_leading_digit_pytorch_keeps():
+    reference = "torch.special.entr((z + mask * -1e9).softmax(1)).sum(1)"
+    block = "x = acc + where(tile(mask), -1e9, 0.0)\ny = row_logsumexp(x) - row_expectation(x, x)"
+    failure = outcome(*pair(reference, block, MASK)).failure
+    assert "masks that are all True" in failure.message and not failure.ours
