@@ -36,7 +36,10 @@ _CAUSES = {
         "Each exponential, root or division takes as long as 8 other instructions. Compute each once, and multiply "
         "by a reciprocal that was worked out between blocks.",
     ),
-    "waits": ("the epilogue's moving of data", "Load, store and reduce fewer full tiles, or narrower ones."),
+    "waits": (
+        "the epilogue's loads, stores and reductions",
+        "Load, store and reduce fewer full tiles, or narrower ones.",
+    ),
     "bytes": ("memory traffic", "Pass fewer or narrower tensors between blocks, and read each input once."),
     "spills": ("spills", ""),
     "launch": ("starting up", ""),
@@ -55,6 +58,8 @@ def feedback(verdict: Verdict) -> str:
         lines = [headline(verdict)]
         for profile in verdict.profiles:
             lines += _profile(profile)
+        if any(launch.kind == "vector" for profile in verdict.profiles for launch in profile.launches):
+            lines.append("A `vector` launch finishes a block's reductions, and does the arithmetic between blocks.")
         lines += dict.fromkeys(f"- {tip}" for profile in verdict.profiles for tip in _advice(profile))
         if verdict.estimated_for and not verdict.measured:
             lines.append(
@@ -132,7 +137,7 @@ def _advice(profile: Profile) -> Iterator[str]:
         yield from launch.conversions
     if len(profile.launches) > 1 and starting >= 2 * _WORTH_MENDING:
         yield (
-            f"Starting {len(profile.launches)} launches takes {min(starting, 1):.0%} of the time. Each block is one, "
+            f"Starting {len(profile.launches)} launches takes {min(starting, 1):.0%} of the total. Each block is one, "
             "and so is each round of reductions that must be finished before the program can go on."
         )
 
@@ -146,21 +151,21 @@ def _launch_advice(launch: Launch, share: float, profile: Profile) -> Iterator[s
         shares.pop("bytes", None)
         yield (
             "the block uses its own row statistics, and its rows are too wide or too few to keep on chip. So it was "
-            f"split, and this second pass takes {share:.0%} of the time. What it needs crosses in fp32, unless you "
+            f"split, and this second pass takes {share:.0%} of the total. What it needs crosses in fp32, unless you "
             "`cast` that to 16 bits."
         )
     # Moving a block's work into an epilogue saves its bytes and its launch, but none of its arithmetic.
-    elif launch.kind == "tiles" and has_product and arithmetic < 0.5:
+    elif launch.kind == "tiles" and has_product and arithmetic < 0.5 and share >= _WORTH_MENDING:
         shares.pop("bytes", None)
         yield (
-            f"this `tiles` block is a trip through memory, and takes {share:.0%} of the time. That is saved if its "
-            "work can go in a product's epilogue: a row's scale can move past the next product, and a reduction or a "
-            "norm can be taken where its input is made."
+            f"this `tiles` block is a trip through memory, and takes {share:.0%} of the total. That may be saved if "
+            "its work can go in a product's epilogue: a row's scale can move past the next product, and a reduction "
+            "or a norm can be taken where its input is made."
         )
     if launch.kind == "copy" and launch.backend != "torch":
-        yield f"an operand's rows are not 16-byte aligned, so it is copied first, which takes {share:.0%} of the time."
+        yield f"an operand's rows are not 16-byte aligned, so it is copied first, which takes {share:.0%} of the total."
     elif launch.kind == "copy":
-        yield f"a view had to be copied, which takes {share:.0%} of the time. Use the tensor as it is, or transposed."
+        yield f"a view had to be copied, which takes {share:.0%} of the total. Use the tensor as it is, or transposed."
     if launch.kind == "gemm" and launch.reason:
         yield f"not on the Hopper back end: {launch.reason}"
     if (launch.spill_bytes or 0) > _HARMLESS_SPILL_BYTES or launch.serialized_wgmma:
@@ -169,6 +174,9 @@ def _launch_advice(launch: Launch, share: float, profile: Profile) -> Iterator[s
     for cause, part in shares.items() if launch.plan else ():
         name, remedy = _CAUSES[cause]
         if remedy and part * share >= _WORTH_MENDING:
-            yield f"{part * share:.0%} of the time goes to {name}. {remedy}"
+            yield f"{part * share:.0%} of the total goes to {name}. {remedy}"
     if launch.kind == "gemm" and arithmetic > 0.5:
-        yield "its arithmetic outlasts its product. Compare storing the product, and doing it in a `tiles` block."
+        yield (
+            "its arithmetic outlasts its product. A `tiles` block does arithmetic faster, so compare storing the "
+            "product for one, unless those bytes would cost more."
+        )

@@ -68,7 +68,7 @@ class Placement:
             return self.anchored[node]
         ratio = Fraction(node.width or 1, self.width or 1) if node.width != self.width else Fraction(1)
         period = self.accumulator.period * ratio if self.accumulator.period > 1 else Fraction(1)
-        if not is_power_of_two(ratio) or period.denominator > 1:
+        if not is_power_of_two(ratio) or period.denominator > 1 or (node.width and not self.width):
             raise Misuse(f"a value of {node.width} columns does not line up with a block of {self.width}", _HINT, node)
         return Lanes(ratio, int(period))
 

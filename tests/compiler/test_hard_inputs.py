@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from coda_agent.compiler import Kernel
+from coda_agent.errors import ProgramError
+from coda_agent.primitives import parse, verify
 from coda_agent.tasks import builtin_solution
 from tests.compiler.cases import CASES, assert_matches_meaning
 
@@ -227,3 +229,9 @@ def test_broadcast_and_offset_views_are_read_as_they_are(on):
     a, w = on.randn(40, 72)[3:, 8:], on.randn(48, 128)[::2, :64]
     x, y, z = on.randn(24).expand(37, 24), on.randn(37, 1).expand(37, 24), on.randn(75, 50)[1::2, 1:49:2]
     assert_matches_meaning(case.source, [a, w, x, y, z], on.backend)
+
+
+def test_a_block_with_no_columns_refuses_a_store_that_it_would_skip():
+    source = "def kernel(a, w, c):\n    with gemm(a, w.T) as acc:\n        store(1.0, into=c)\n    return c"
+    with pytest.raises(ProgramError, match="does not line up"):
+        verify(parse(source), [torch.ones(3, 4), torch.ones(0, 4), torch.ones(3, 1)])

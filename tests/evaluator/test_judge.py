@@ -108,7 +108,7 @@ def test_speedups_over_several_shapes_combine_geometrically():
         (measured(spill_bytes=64), None),
         (measured(spill_bytes=640), "spill"),
         (measured(estimate_us=90, causes_us={"product": 85, "alu": 5}), None),
-        (measured(estimate_us=90, causes_us={"product": 50, "alu": 40}), "44% of the time goes to ALU arithmetic"),
+        (measured(estimate_us=90, causes_us={"product": 50, "alu": 40}), "44% of the total goes to ALU arithmetic"),
         (measured(estimate_us=90, causes_us={"product": 50, "sfu": 40}), "Each exponential"),
         (measured(estimate_us=90, causes_us={"product": 60, "idle": 30}), "an idle last wave"),
         (measured(serialized_wgmma=True), "serialized"),

@@ -156,6 +156,7 @@ def take(ring, step):
     full, _ = ring
     marks.begin("warp_by_warp", 0)
     mbarrier.wait(full.index(step % full.shape[0]), step // full.shape[0] & 1)
+    hopper.fence_async_shared()  # wgmma reads through another path than `cp.async` writes
     return step % full.shape[0]
 
 
