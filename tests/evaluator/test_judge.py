@@ -135,7 +135,7 @@ def test_feedback_names_the_maps_of_an_epilogue_that_does_not_hide():
     profile = estimate(lower(heavy, arguments, Target.named("sm_90")), sizes, arguments, H200)
     text = feedback(Verdict(correct=True, stage="timing", passes=1, profiles=[profile]))
     assert "limited by ALU arithmetic" in text and "does not hide" in text and "maps: `log1p` at line 3)" in text
-    assert "doing it in a `tiles` block" in text
+    assert "compare storing the product" in text
 
 
 @pytest.fixture
