@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -134,9 +135,9 @@ def check_meaning(program: Program, case: Case, watch: Watch | None = None) -> S
     doubted = list(_reports(readings))
     # Many values of 16 bits are exact ties, and the leeway for a sum of those could hide a mistake: hence the nudge.
     for inputs in (case, case.nudged) if doubted and case.decisions.any else ():
-        got = results if inputs is case else results_of(program, inputs, wide=True, rounded=kept)
+        run = partial(results_of, program, inputs, wide=True, rounded=kept)
         limits, leeway = list(map(exact_limits, inputs.exact)), inputs.decisions.in_fp32(case.ties_are_firm)
-        settled = inputs.decisions.unflipped(got, limits, leeway)
+        settled = inputs.decisions.unflipped(results if inputs is case else run(), limits, leeway, run)
         readings |= {index: _algebra_reading(settled[index], index, inputs, case) for index in doubted}
         if _reports(readings):
             break
@@ -188,7 +189,7 @@ def check_precision(
     def read(results: Sequence[Tensor]) -> dict[int, Reading]:
         judge = check or (lambda some: dict(enumerate(map(check_rounding, some, case.expected))))
         readings = judge(results)
-        return judge(unflipped(results, case)) if _reports(readings) and case.decisions.any else readings
+        return judge(unflipped(program, case, results)) if _reports(readings) and case.decisions.any else readings
 
     def as_far_off(dtype: torch.dtype) -> bool:
         """Whether PyTorch is, when it does just what the program says."""
@@ -244,17 +245,18 @@ def check_sums(executable: Executable, case: Case) -> None:
 def check_ties(executable: Executable, case: Case) -> None:
     """The indices alone, on inputs that make exact ties which no rounding can part."""
     indices = [(at, expected) for at, expected in enumerate(case.expected) if expected.indices]
-    results = unflipped(run_guarded(executable, case), case, ties_are_firm=True) if indices else ()
+    results = unflipped(executable.program, case, run_guarded(executable, case), ties_are_firm=True) if indices else ()
     if reports := _reports({at: check_rounding(results[at], expected) for at, expected in indices}):
         reject("lowering", case, reports, _backends(executable))
 
 
-def unflipped(results: Sequence[Tensor], case: Case, ties_are_firm: bool = False) -> Sequence[Tensor]:
+def unflipped(program: Program, case: Case, results: Sequence[Tensor], ties_are_firm: bool = False) -> Sequence[Tensor]:
     """The results, but right wherever they are off only because a close decision fell another way."""
     if not case.decisions.any:
         return results
     limits = list(map(rounding_limits, case.expected))
-    return case.decisions.unflipped(results, limits, case.decisions.in_own_dtype(ties_are_firm))
+    run = partial(results_of, program, case, rounded=True, dtype=torch.float32)
+    return case.decisions.unflipped(results, limits, case.decisions.in_own_dtype(ties_are_firm), run)
 
 
 def _reports(readings: Mapping[int, Reading]) -> dict[int, str]:

@@ -5,7 +5,7 @@ reference's is still right if the reference gives it too, in some run whose clos
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coda_agent.evaluator.rule import NUDGE, PERTURBED_RUNS, UNDERFLOW, deviation, rounding_factors, roundoff
+from coda_agent.primitives.reductions import MAX_TOP
 from coda_agent.tasks import Task, widen
 from coda_agent.tasks.inputs import Argument
 from coda_agent.tasks.precision import ALGEBRA_LIMIT, exact_results
@@ -32,6 +33,19 @@ Place = tuple[str, int]  # a kind of decision, and how many of that kind the run
 
 
 @dataclass(frozen=True)
+class _Lean:
+    """How the close decisions of one run fall. Each value moves up with probability `upwards`, or else down.
+
+    With a `tie`, values that are put in order are rounded that coarsely instead, and the first of equal ones wins.
+    Where a sigmoid saturates, dozens tie at once, and moves at random would hardly ever pick just the first of them.
+    """
+
+    upwards: float | None  # with None, nothing moves
+    tie: float = 0.0
+    follows: bool = False  # whether it takes the program's own choices, where they are fair
+
+
+@dataclass(frozen=True)
 class Leeway:
     """How close a decision must be. Two values are close within `factor * max(spread, unit * size)`."""
 
@@ -42,6 +56,10 @@ class Leeway:
     ties_are_firm: bool  # whether the first of exactly equal values must win, where PyTorch says that it does
     sums: bool  # whether a float that several decisions reach may be anything in the range that they give it
     spreads: Mapping[Place, Tensor] = field(default_factory=dict)
+
+    def leans(self) -> list[_Lean]:
+        some = [_Lean(0.5, roundoff(torch.float32)), _Lean(0.5, self.unit), *[_Lean(0.5)] * 4]
+        return [_Lean(None), _Lean(None, follows=True), _Lean(0.0), _Lean(1.0), *some * (_RUNS // 4)]
 
     def gap(self, place: Place, size: Tensor) -> Tensor:
         spread = self.spreads.get(place)
@@ -91,10 +109,13 @@ class Decisions:
         factor = rounding_factors(unit)[1]
         return Leeway(max(2 * unit, NUDGE), unit, factor, factor * unit, ties_are_firm, False, self._spreads)
 
-    def unflipped(self, got: Sequence[Tensor], limits: Sequence[Tensor], leeway: Leeway) -> list[Tensor]:
+    def unflipped(
+        self, got: Sequence[Tensor], limits: Sequence[Tensor], leeway: Leeway, run_program: Callable[[], object]
+    ) -> list[Tensor]:
         """`got`, but with the right value in each element that is beyond its limit only because decisions were close.
 
-        Indices that `got` holds are tried as they are. All other close decisions fall at random.
+        Indices that `got` holds are tried as they are. One run also tries the choices that the program's meaning makes
+        on its way. All other close decisions fall at random.
         """
         off = [deviation(x, want) > limit for x, want, limit in zip(got, self._right, limits, strict=True)]
         left = {at: mask.clone() for at, mask in enumerate(off) if mask.any()}
@@ -102,8 +123,11 @@ class Decisions:
         ranges = {at: _Range.of(self._right[at]) for at in summed if at not in self._returned.values()}
         claims = {place: got[at] for place, at in self._returned.items()}
         generator = torch.Generator(self._right[0].device).manual_seed(0)
-        for upwards in (None, 0.0, 1.0, *[0.5] * _RUNS) if left and self.any else ():
-            with _Leaning(leeway, claims, upwards, generator) as leaning:
+        for lean in leeway.leans() if left and self.any else ():
+            with _Overhearing() as heard:
+                if lean.follows and self._seen.indices.keys() - claims.keys():
+                    run_program()
+            with _Leaning(leeway, claims, heard.choices, lean, generator) as leaning:
                 outcomes = exact_results(self._task, self._arguments)
             for at, mask in left.items():
                 outcome, limit = outcomes[at], limits[at]
@@ -194,7 +218,7 @@ class _Ordering:
         self.rows = x.movedim(self._dim, -1).reshape(-1, x.shape[self._dim])
         self.count, self._single = self.indices.numel() // len(self.rows), name not in ("topk", "sort")
         self.descending = bool(options.get("largest", options.get("descending", name.endswith("max"))))
-        self.sorted, self.first_wins = options.get("sorted", True), bool(self._single or options.get("stable"))
+        self.first_wins = bool(self._single or options.get("stable"))
 
     def ranked(self, keys: Tensor) -> Tensor:
         """The choice among these values in place of the rows' own, with the first of equal ones first."""
@@ -266,6 +290,17 @@ class _Noting(_Deciding):
         self.ordered_nan |= bool(ordering.rows.isnan().any())
 
 
+class _Overhearing(_Deciding):
+    """For a program's meaning, whose top-k is the start of a sort."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: list[tuple[torch.Size, Tensor]] = []  # the shape of some rows, and the choice from them
+
+    def order(self, place: Place, ordering: _Ordering) -> None:
+        self.choices.append((ordering.rows.shape, ordering.as_choice(ordering.indices)[:, :MAX_TOP].clone()))
+
+
 class _Measuring(_Deciding):
     def __init__(self) -> None:
         super().__init__()
@@ -291,31 +326,37 @@ class _Holding(_Deciding):
 
 
 class _Leaning(_Deciding):
-    """Each value that decides moves up, with probability `upwards`, or else down. With None, none moves.
-
-    An ordering that has a claim takes that instead, in each row where the claim is a fair choice.
-    """
+    """An ordering takes its claim, or else a choice that was `heard`, in each row where that is fair."""
 
     def __init__(
-        self, leeway: Leeway, claims: Mapping[Place, Tensor], upwards: float | None, generator: torch.Generator
+        self,
+        leeway: Leeway,
+        claims: Mapping[Place, Tensor],
+        heard: Sequence[tuple[torch.Size, Tensor]],
+        lean: _Lean,
+        generator: torch.Generator,
     ) -> None:
         super().__init__()
-        self._leeway, self._claims, self._upwards, self._generator = leeway, claims, upwards, generator
+        self._leeway, self._claims, self._heard, self._lean = leeway, claims, heard, lean
+        self._chance: dict[str, Any] = {"generator": generator, "device": generator.device}
         self.used_chance = False
 
     def order(self, place: Place, ordering: _Ordering) -> Tensor:
-        rows, firm = ordering.rows, self._leeway.ties_are_firm and ordering.first_wins
-        if place not in self._claims:
-            return ordering.ranked(self._leeway.gap(place, rows).mul_(self._signs(rows, firm)).div_(2).add_(rows))
-        own, claimed = ordering.ranked(rows), ordering.as_choice(self._claims[place])
-        inside = claimed.clamp(0, rows.shape[1] - 1)
-        best, values = rows.gather(1, own), rows.gather(1, inside)
-        values = values if ordering.sorted else values.sort(descending=ordering.descending).values
-        distance = deviation(values, best)
-        fair = (claimed == inside) & (distance <= self._leeway.gap(place, best))
-        fair &= (distance > 0) | (claimed == own) | (not firm)
-        distinct = (claimed.sort().values.diff() != 0).all(1, keepdim=True)
-        return claimed.where(fair.all(1, keepdim=True) & distinct, own)
+        rows, count, firm = ordering.rows, ordering.count, self._leeway.ties_are_firm and ordering.first_wins
+        if place in self._claims:
+            choice = own = ordering.ranked(rows)
+            offers = [ordering.as_choice(self._claims[place])]
+        else:
+            choice = own = ordering.ranked(self._coarse(rows) if self._lean.tie else self._moved(place, rows, firm))
+            offers = [x[:, :count] for shape, x in self._heard if shape == rows.shape and x.shape[1] >= count]
+        for offer in offers:
+            inside, best = offer.clamp(0, rows.shape[1] - 1), rows.gather(1, own)
+            distance = deviation(rows.gather(1, inside), best)
+            fair = (offer == inside) & (distance <= self._leeway.gap(place, best))
+            fair &= (distance > 0) | (offer == own) | (not firm)
+            distinct = (offer.sort().values.diff() != 0).all(1, keepdim=True)
+            choice = offer.where(fair.all(1, keepdim=True) & distinct, choice)
+        return choice
 
     def compare(self, place: Place, x: Tensor, y: Tensor | float, result: Tensor) -> Tensor:
         if place not in self._leeway.spreads:  # in the algebra, `>` and `>=` must stay apart
@@ -329,12 +370,21 @@ class _Leaning(_Deciding):
         signs = self._signs(x) * ~whole if whole.sum() > (x != 0).sum() / 4 else self._signs(x)
         return x * (1 + self._leeway.rounding * signs.double())
 
+    def _moved(self, place: Place, x: Tensor, equal_ones_alike: bool) -> Tensor:
+        return self._leeway.gap(place, x).mul_(self._signs(x, equal_ones_alike)).div_(2).add_(x)
+
+    def _coarse(self, x: Tensor) -> Tensor:
+        """With the bits below the tie cut off. A random scale first moves the places where the cuts fall."""
+        self.used_chance = True
+        scaled = x.double() * (1 + 2 * self._lean.tie * float(torch.rand((), **self._chance)))
+        cut = scaled.view(torch.int64).bitwise_and_(-int(self._lean.tie * 2**53)).view(torch.float64)
+        return cut.masked_fill_(x.abs() < UNDERFLOW, 0)
+
     def _signs(self, x: Tensor, equal_ones_alike: bool = False) -> Tensor:
         self.used_chance = True
-        if self._upwards is None:
+        if self._lean.upwards is None:
             return torch.zeros_like(x, dtype=torch.int8)
-        chance: dict[str, Any] = {"generator": self._generator, "device": self._generator.device}
         if equal_ones_alike:  # the top bit of a random multiple of the value's bits
-            odd = 2 * int(torch.randint(-(2**62), 2**62, (), **chance)) + 1
+            odd = 2 * int(torch.randint(-(2**62), 2**62, (), **self._chance)) + 1
             return ((x.double() + 0.0).view(torch.int64) * odd).sign_().to(torch.int8)
-        return (torch.rand(x.shape, **chance) < self._upwards).to(x.device, torch.int8) * 2 - 1
+        return (torch.rand(x.shape, **self._chance) < self._lean.upwards).to(x.device, torch.int8) * 2 - 1

@@ -117,7 +117,7 @@ def _check_range(program: Program, probe: Probe) -> None:
 
 def _check_alike(program: Program, probe: Probe) -> None:
     """Where PyTorch's roundings cancel because the inputs are equal, the program's must cancel too."""
-    results = unflipped(results_of(program, probe, rounded=True), probe)
+    results = unflipped(program, probe, results_of(program, probe, rounded=True))
     noise = FP64_NOISE * max(1.0, probe.watched.largest_product)
     found = {}
     for index, (got, together, apart) in enumerate(zip(results, probe.spread_together, probe.spread, strict=True)):

@@ -4,13 +4,14 @@ import ast
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from coda_agent.errors import InputError
 from coda_agent.primitives.dropout import dropout
@@ -55,7 +56,7 @@ class Code:
 
     def __call__(self, *arguments: Any) -> Any:
         function = self.function
-        with self.blamed():
+        with self.blamed(), _SortedTopK() if "topk" in self.source else nullcontext():
             return function(*arguments)
 
     def outputs(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -87,6 +88,15 @@ class Code:
     @property
     def _filename(self) -> str:
         return f"<{self.name} of {self.origin}>"
+
+
+class _SortedTopK(TorchFunctionMode):
+    """`sorted=False` allows any order, and PyTorch's differs by dtype and device. A right answer must not."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, torch.Tensor.topk):
+            args, kwargs = args[:4], (kwargs or {}) | {"sorted": True}
+        return func(*args, **kwargs or {})
 
 
 def parse_code(name: str, source: str, origin: str, first_line: int) -> Code:

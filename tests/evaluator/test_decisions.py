@@ -208,3 +208,33 @@ def test_a_temperature_at_which_the_reference_orders_nans_is_outside_its_domain(
     extra = {"noise": '{type: "fp32[M, N]", values: positive}', "t": 0.8}
     sampling = task("return (((a @ w.T).float() / t).softmax(1) / noise).argmax(1)", extra)
     assert outcome(sampling, program("y = row_argmax(acc / t - log(tile(noise)))", extra=extra)).failure is None
+
+
+HOT = """v, i = row_topk({z}, 2)
+^with gemm(a, w.T) as acc:
+y = store(where((column_index() == per_row(i[:, 0])) | (column_index() == per_row(i[:, 1])), 1.0, 0.0))"""
+
+
+@pytest.mark.parametrize("squash", ["softmax(1)", "sigmoid()"])
+def test_a_router_that_hides_its_indices_may_order_the_logits_though_its_scores_saturate(squash):
+    router = Choice(f"return F.one_hot(z.float().{squash}.topk(2)[1], len(w)).sum(1).to(a.dtype)", HOT, "y")
+    routers = Suite(router.task(), seed=0)
+    assert outcome(routers, router.source()).failure is None
+    assert outcome(routers, router.source("acc + 0.01 * sin(column_index())")).failure.kind == "algebra"
+
+
+def test_kernels_may_take_the_first_of_values_that_tie_only_in_their_own_arithmetic():
+    router = Choice(
+        "return F.one_hot(z.float().sigmoid().topk(2)[1], len(w)).sum(1)", HOT.replace("0))", "0), int64)"), "y"
+    )
+    case = Case(router.task(), {"M": 200, "N": 96, "K": 16}, 0, "large")
+    kernels = Kernels(case, router.source("acc"), router.source("0.5 + 0.5 * tanh(acc / 2)"))
+    assert (kernels.results[0] != case.exact[0]).any()
+    assert not check_precision(kernels.program, case, kernels.results)[0].report
+
+
+def test_a_top_k_that_may_have_any_order_counts_as_sorted():
+    unsorted = Choice("return z.float().topk(8, sorted=False).values", "v, i = row_topk({z}, 8)", "v")
+    case = Case(unsorted.task(), MANY, seed=0)
+    assert (case.exact[0].diff() <= 0).all() and case.spread[0].max() < 0.1
+    assert outcome(unsorted.task(), unsorted.source()).failure is None
