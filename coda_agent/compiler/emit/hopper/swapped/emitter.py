@@ -150,7 +150,9 @@ class _Writer:
             consume.add("slot = swapped.take(ring, step)")
             for line in (*operands.loads, *operands.products):
                 consume.add(line, self.block.line)
-            consume.add(f"swapped.give_back(ring, slot, {geometry.operand_count(loop, plan)})")
+            # wgmma reads a register operand until it ends, so a step with only one would overwrite it.
+            count = geometry.operand_count(loop, plan)
+            consume.add(f"swapped.give_back(ring, slot, {count if count > 1 else 0})")
         consume.add(f"return ({''.join(f'swapped.finish(running{index}), ' for index in loop.rights)})")
 
         products = [f"product{index}" for index in loop.rights]
