@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from coda_agent.compiler.device import marks, widening
-from coda_agent.compiler.device.hopper import await_all, product_layout
+from coda_agent.compiler.device.hopper import await_all, fetch, product_layout
 from coda_agent.compiler.device.versions import barrier
 from coda_agent.compiler.device.widening import BLOCK
 
@@ -144,6 +144,16 @@ def claim(ring, step):
 
 
 @gluon.jit
+def fetch_tokens(memory, slot, step, depth, ring, descriptor, batch, row):
+    """A producer's tokens come by TMA, which leaves `cp.async` only the weights' codes. It reads zeros beyond K."""
+    full, _ = ring
+    BOXES: gl.constexpr = memory.shape[2] // BLOCK
+    mbarrier.expect(full.index(slot), 2 * memory.shape[1] * memory.shape[2])
+    for box in gl.static_range(BOXES):
+        fetch(descriptor, batch, row, (step * BOXES + box) * BLOCK, full.index(slot), memory, slot * BOXES + box)
+
+
+@gluon.jit
 def announce(ring, slot):
     """Each of the producer's threads arrives once its copies have landed."""
     full, _ = ring
@@ -156,7 +166,6 @@ def take(ring, step):
     full, _ = ring
     marks.begin("warp_by_warp", 0)
     mbarrier.wait(full.index(step % full.shape[0]), step // full.shape[0] & 1)
-    hopper.fence_async_shared()  # wgmma reads through another path than `cp.async` writes
     return step % full.shape[0]
 
 

@@ -53,7 +53,12 @@ def _with_producer(work: Workload) -> Plan | None:
     block, (tokens, columns, step, stages) = work.block, FED_TILING
     tile_n = columns // padded(block.accumulator_count)
     one_loop = not work.experts and [len(loop.packed) for loop in work.loops] == [block.accumulator_count]
-    if not one_loop or work.size_class < tokens or tile_n < max(work.placement.least_chunk, 2 * BLOCK):
+    if (
+        not one_loop
+        or not work.loops[0].left.suits_tma
+        or work.size_class < tokens
+        or tile_n < max(work.placement.least_chunk, 2 * BLOCK)
+    ):
         return None
     plan = Plan("hopper", tokens, tile_n, step, tile_n, stages, warps=8, swapped=True, fed=True)
     room = (work.target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(work, plan)

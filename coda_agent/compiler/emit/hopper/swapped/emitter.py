@@ -78,7 +78,7 @@ class _Writer:
         code.add(f"tile, share = gl.program_id(0) // {plan.split_k}, gl.program_id(0) % {plan.split_k}")
         code.add(f"batch, row_tile, column_tile = {place}")
         code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
-        rows = self.rows()
+        rows = f"row + swapped.operand_rows({plan.tile_m}, {plan.tile_k})"
         code.add("overlap.wait_for_previous()")
         if not route:
             code.add(f"size, rows = gl.minimum(M - row, {plan.tile_m}), {rows}")
@@ -89,9 +89,6 @@ class _Writer:
         if not self.every_slab:
             with code.under("if size == 0"):
                 code.add("return")
-
-    def rows(self) -> str:
-        return f"row + swapped.operand_rows({self.plan.tile_m}, {self.plan.tile_k})"
 
     def multiply(self, number: int, loop: Loop) -> None:
         plan, code = self.plan, self.code
@@ -137,7 +134,6 @@ class _Writer:
         """A producer fills the rings, so that the consumers only widen and multiply, each warpgroup at its own pace."""
         plan, code, produce, consume = self.plan, self.code, Code(), Code()
         operands = Operands(self.work, plan, loop, self.parameters)
-        produce.add(f"rows = {self.rows()}")
         produce.extend(operands.setup)
         with produce.under(f"for step in range({steps})"):
             for line in ("slot = swapped.claim(ring, step)", *operands.fetches("slot", "step")):
@@ -162,7 +158,8 @@ class _Writer:
             self.roles.append(body.as_function("@gluon.jit", name, body.mentions(names)))
             calls.append(f"({name}, ({', '.join(body.mentions(names))}))")
         code.extend(operands.rings)
-        code.add(f"ring = hopper.barriers({plan.stages}, 128), hopper.barriers({plan.stages}, {plan.warps})")
+        # A slot is full once TMA and each of the producer's 128 threads have arrived.
+        code.add(f"ring = hopper.barriers({plan.stages}, 129), hopper.barriers({plan.stages}, {plan.warps})")
         code.add(f"{', '.join(products)}, = gl.warp_specialize([{', '.join(calls)}], [4], [{PRODUCER_REGISTERS}])")
         code.add("swapped.retire(ring)")
 

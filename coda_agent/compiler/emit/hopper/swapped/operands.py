@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from coda_agent.compiler.device.packing import BLOCK
-from coda_agent.compiler.emit.source import TYPES, Code, Parameters
+from coda_agent.compiler.emit.source import TYPES, Code, Parameters, batch_of
 from coda_agent.compiler.memory import Packed, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.swapped.geometry import has_whole_vectors, spans
@@ -50,6 +50,10 @@ class Operands:
         return name
 
     def _left(self, left: Strided) -> None:
+        if self.plan.fed:
+            descriptor = self.parameters.descriptor("a", left, (self.plan.tile_m, BLOCK))
+            self._fetches.insert(0, ("fetch_tokens", self.tokens, f"ring, {descriptor}, {batch_of(left)}, row"))
+            return
         rows, sharers = "rows", self.block.height // left.shape[1]
         if sharers > 1:
             rows = f"(rows // {self.parameters.add((left, 'sharers'), 'sharers', 'i32', sharers)})"
