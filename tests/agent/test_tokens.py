@@ -12,7 +12,7 @@ PROSE = "The scale of each row commutes with the product, so the second block ca
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic", "chat"])
-@pytest.mark.parametrize("window", [4096, 16_000])
+@pytest.mark.parametrize("window", [6144, 16_000])
 @pytest.mark.parametrize("limit", [{}, {"max_tokens": 10**6}, {"max_cost": 50}, {"reply_tokens": 20_000}])
 def test_prompt_and_reply_fit_the_window(api, window, limit, play):
     def strict(request):

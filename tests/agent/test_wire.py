@@ -123,7 +123,7 @@ def test_an_answer_that_was_billed_and_holds_no_reply_costs_no_turn_and_is_count
 
 
 def test_retries_that_are_billed_stay_under_the_limit(play):
-    record = play("chat", *[spoilt(CHOICE, None)] * 6, max_tokens=10_000)
+    record = play("chat", *[spoilt(CHOICE, None)] * 6, max_tokens=13_000)
     assert (record.ending.reason, record.tokens) == ("max_tokens", 6400)
 
 

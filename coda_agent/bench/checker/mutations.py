@@ -137,7 +137,7 @@ def _call_mistakes(node: ast.Call, name: str, argument: ast.expr) -> Iterator[tu
     if name == "gemm" and len(node.args) == 2:
         left, right = map(ast.unparse, node.args)
         yield "a size that is cut off", f"gemm({left}[..., :8192], {right}[..., :8192, :])"
-    if name == "store" and "row_sumexp" not in ast.unparse(argument):  # a softmax never reaches the clamp
+    if name == "store" and "/" not in ast.unparse(argument):  # a quotient, as a softmax is, may never reach it
         capped = ast.Call(ast.Name("minimum"), [argument, ast.Constant(30000)], [])
         yield "a clamp far beyond the usual values", call(name, [capped, *node.args[1:]])
     if name in ("row_argmax", "row_argmin"):
