@@ -70,7 +70,7 @@ def _products(work: Workload) -> list[Plan]:
 def _passes(work: Workload) -> list[Plan]:
     """A block with no product wants long rows, unless its partials are of columns, and 16 bytes a thread or more."""
     if work.reduces_columns:
-        shapes = [(64, 128, 8), (16, 512, 2), (32, 128, 4), (16, 64, 4)]  # in the second, warps share no column
+        shapes = [(64, 128, 8), (16, 256, 1), (32, 128, 4), (16, 64, 4)]  # the second needs no shared memory
     elif isinstance(work.block.mainloop, Combine):
         shapes = [(1, 1024, 4), (2, 1024, 4), (1, 256, 1)]
     else:

@@ -21,8 +21,9 @@ SPLITS = (1, 2, 4, 8)  # a cluster has at most 8 programs
 MAX_SCRATCH_BYTES = 2**25  # the shares of a split K should stay in the L2 cache
 ACCUMULATOR_REGISTERS = 128
 RESERVED_SHARED_BYTES = 2048
-# With a producer: the tokens, the columns of all accumulators, the step of K and the stages. A step of 64 is slower.
-FED_TILING = 128, 256, 128, 4
+# With a producer: the tokens, and the columns of all accumulators. The taller tile widens each weight half as often.
+FED_TILINGS = ((256, 128), (128, 256))
+FED_STEPS, FED_STAGES, LEAST_FED_STAGES = (128, 64), 6, 3  # the longer step of K is faster, where its ring fits
 # The columns of all a tile's accumulators, the step of K, the stages and the warps: by whether the weights are
 # quantized, and whether a tile has few tokens.
 TILINGS = {
@@ -45,24 +46,25 @@ def swapped_plans(work: Workload) -> list[Plan]:
     times = {plan: nanoseconds(work, plan) for plan in feasible_plans(work)}
     ranked = sorted(times, key=times.__getitem__)[:SHORTLIST]
     ranked = [plan for plan in ranked if times[plan] < times[ranked[0]] * (1 + MODEL_ERROR)]
-    return [*ranked[: SHORTLIST - 1], fed] if (fed := _with_producer(work)) else ranked
+    fed = list(_with_producer(work))
+    return [*ranked[: SHORTLIST - len(fed)], *fed]
 
 
-def _with_producer(work: Workload) -> Plan | None:
-    """The plan for a quantized product that is bound by the tensor cores, if this is one."""
-    block, (tokens, columns, step, stages) = work.block, FED_TILING
-    tile_n = columns // padded(block.accumulator_count)
-    one_loop = not work.experts and [len(loop.packed) for loop in work.loops] == [block.accumulator_count]
-    if (
-        not one_loop
-        or not work.loops[0].left.suits_tma
-        or work.size_class < tokens
-        or tile_n < max(work.placement.least_chunk, 2 * BLOCK)
-    ):
-        return None
-    plan = Plan("hopper", tokens, tile_n, step, tile_n, stages, warps=8, swapped=True, fed=True)
-    room = (work.target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(work, plan)
-    return replace(plan, stages=min(plan.stages, room))
+def _with_producer(work: Workload) -> Iterator[Plan]:
+    """The plans for a quantized product that is bound by the tensor cores, if this is one."""
+    count, loops = work.block.accumulator_count, work.loops
+    if work.experts or [len(loop.packed) for loop in loops] != [count] or not loops[0].left.suits_tma:
+        return
+    for tokens, columns in FED_TILINGS:
+        tile_n = columns // padded(count)
+        if work.size_class < tokens or tile_n < max(work.placement.least_chunk, 2 * BLOCK):
+            continue
+        for step in FED_STEPS:
+            plan = Plan("hopper", tokens, tile_n, step, tile_n, FED_STAGES, warps=8, swapped=True, fed=True)
+            room = (work.target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(work, plan)
+            if room >= LEAST_FED_STAGES:
+                yield replace(plan, stages=min(plan.stages, room))
+                break
 
 
 def with_swapped_rivals(dense: list[Plan], work: Workload) -> list[Plan]:

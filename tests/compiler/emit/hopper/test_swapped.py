@@ -146,8 +146,8 @@ def test_every_tiling_computes_the_meaning(name, tiling):
     check(case.source, case.arguments(SIZES, DTYPES[tiling % 2], "cuda"), TILINGS[tiling])
 
 
-def fed_plans(source, arguments):
-    return {at: plan for at, some in enumerate(candidates(source, arguments)) for plan in some if plan.fed}
+def fed_plans(source, arguments, which=0):
+    return {0: [plan for plan in candidates(source, arguments)[0] if plan.fed][which]}
 
 
 def test_consumers_that_a_producer_feeds_never_wait_for_each_other_between_steps():
@@ -162,10 +162,11 @@ def test_consumers_that_a_producer_feeds_never_wait_for_each_other_between_steps
 @pytest.mark.hopper
 @pytest.mark.parametrize("depth", [40, 1096])
 @pytest.mark.parametrize("name", ["int4", "int4_in_small_groups", "int8", "fp8", "quantized_batches"])
-def test_a_plan_with_a_producer_computes_the_meaning_and_repeats(name, depth):
+@pytest.mark.parametrize("which", [0, -1], ids=["tall", "wide"])
+def test_a_plan_with_a_producer_computes_the_meaning_and_repeats(name, depth, which):
     case = ALL_CASES[name]
     arguments = case.arguments(SIZES | {"M": 300, "K": depth}, DTYPES[depth < 64], "cuda")
-    executable = assert_matches_meaning(case.source, arguments, plans=fed_plans(case.source, arguments))
+    executable = assert_matches_meaning(case.source, arguments, plans=fed_plans(case.source, arguments, which))
     assert executable.plans[0].fed
     first, *others = (executable.run(arguments)[0] for _ in range(20))
     assert all(torch.equal(first, other) for other in others)
