@@ -31,6 +31,7 @@ def save(record: Record, folder: Path) -> None:
 def write(folder: Path, texts: Mapping[str, str | None]) -> None:
     """Each file appears whole, so a run may be killed at any time. One with no text is removed."""
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             if text is None:
                 (folder / name).unlink(missing_ok=True)

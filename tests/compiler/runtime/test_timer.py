@@ -44,7 +44,7 @@ def test_a_hopeless_contender_is_timed_no_further():
 @pytest.mark.parametrize(("times", "chosen"), [((100, 99, 300), 0), ((100, 300, 98), 2), ((300, 100, 101), 1)])
 def test_the_tuner_keeps_the_likeliest_plan_unless_another_is_clearly_faster(times, chosen):
     clock = ScriptedClock()
-    assert tuning._fastest([partial(clock.spend, us) for us in times], clock) == chosen
+    assert tuning._fastest([[partial(clock.spend, us)] for us in times], clock) == chosen
 
 
 def test_a_pace_that_all_share_and_one_disturbed_burst_move_no_ratio():
