@@ -56,7 +56,11 @@ class Code:
 
     def __call__(self, *arguments: Any) -> Any:
         function = self.function
-        with self.blamed(), _SortedTopK() if "topk" in self.source else nullcontext():
+        with (
+            self.blamed(),
+            _SortedTopK() if "topk" in self.source else nullcontext(),
+            _Unvalidated() if "distributions" in self.source else nullcontext(),
+        ):
             return function(*arguments)
 
     def outputs(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -97,6 +101,13 @@ class _SortedTopK(TorchFunctionMode):
         if func in (torch.topk, torch.Tensor.topk):
             args, kwargs = args[:4], (kwargs or {}) | {"sorted": True}
         return func(*args, **kwargs or {})
+
+
+class _Unvalidated(TorchFunctionMode):
+    """`torch.distributions` checks its arguments' values. That is no part of the operator, and cannot be traced."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return True if func is torch._is_all_true else func(*args, **kwargs or {})
 
 
 def parse_code(name: str, source: str, origin: str, first_line: int) -> Code:
