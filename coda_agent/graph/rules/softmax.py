@@ -4,13 +4,14 @@ import functools
 import math
 import operator
 
-from coda_agent.graph.algebra import apply, constant, fold, opened, reduce, view
+from coda_agent.graph.algebra import apply, constant, fold, narrowed, opened, reduce, view
 from coda_agent.graph.layout import compose, inverse, spread_of
 from coda_agent.graph.nodes import (
     Constant,
     Map,
     Node,
     Product,
+    Real,
     Reduce,
     Top,
     View,
@@ -21,12 +22,13 @@ from coda_agent.graph.nodes import (
     walk,
 )
 from coda_agent.graph.rules.identities import simplify
-from coda_agent.graph.rules.statistics import masked, may_cancel, separated, unmasked, waits
+from coda_agent.graph.rules.statistics import Term, masked, may_cancel, separated, unmasked, waits
 
 # A value as a sum: for each softmax, named by its logsumexp, what that multiplies. `None` names the rest.
 Weighted = dict[Reduce | None, Node]
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_UNDERFLOW = -746  # below this, `exp` is 0 even in fp64
 
 
 def weigh_by_softmax(node: Node) -> Node | None:
@@ -41,14 +43,29 @@ def weigh_by_softmax(node: Node) -> Node | None:
             totals.append(reduce(node.op, payload, node.spread))
             continue
         rest = compose(node.spread, inverse(lse.spread))  # what is left to sum, after the softmax's own runs
-        terms = separated(payload, lse.spread, lambda value: waits(value) or is_broadcast(value))
         if rest is None or compose(rest, lse.spread) != node.spread:
             return None
-        if may_cancel(payload) or any(waits(term.body) for term in terms):
+        if may_cancel(payload) or any(waits(term.body) for term in _terms(lse, payload)):
             return None
-        total = fold("add", [apply("mul", term.scale, _expectation(lse, term.body)) for term in terms])
+        total = _expected(lse, payload)
         totals.append(apply("div", reduce(node.op, total, spread_of(rest)), lse.count if node.op == "mean" else 1))
     return fold("add", totals)
+
+
+def _terms(lse: Reduce, value: Node) -> list[Term]:
+    return separated(value, lse.spread, lambda part: waits(part) or is_broadcast(part))
+
+
+def _expected(lse: Reduce, value: Node) -> Node:
+    """Arithmetic with one number a row stays in the reference's order, around the expectation.
+
+    Multiplied out, `r * (x - lse) + r` would round two large numbers before it took their small difference.
+    """
+    op, args = opened(value) if waits(value) else ("", ())
+    by_row = [narrowed(arg, lse.spread) for arg in args]
+    if op == "neg" or (op in ("add", "sub", "mul") and any(by_row)) or (op == "div" and by_row[1]):
+        return simplify(apply(op, *(small or _expected(lse, arg) for small, arg in zip(by_row, args, strict=True))))
+    return fold("add", [apply("mul", term.scale, _expectation(lse, term.body)) for term in _terms(lse, value)])
 
 
 def _expectation(lse: Reduce, value: Node) -> Node:
@@ -82,12 +99,21 @@ def _weighted(root: Node) -> Weighted:
             parts = {lse: masked(args, value) for lse, value in parts_of(kept).items()}
         elif op in ("mul", "div", "neg"):
             first, *others = args[::-1] if op == "mul" and set(parts_of(args[0])) == {None} else args
+            others = [_unclamped(other, first) for other in others] if op == "mul" else others
             parts = {lse: apply(op, value, *others) for lse, value in parts_of(first).items()}
         else:
             return {None: node}
         return {None: node} if set(parts) == {None} else parts
 
     return parts_of(root)
+
+
+def _unclamped(factor: Node, softmax: Node) -> Node:
+    """Drops a floor on the softmax's own logarithm that only a probability of 0 reaches, as `Categorical` has."""
+    op, args = opened(factor)
+    if op == "maximum" and opened(softmax) == ("exp", args[:1]) and isinstance(floor := args[1], Constant):
+        return args[0] if not isinstance(floor.value, Real) and floor.value < _UNDERFLOW else factor
+    return factor
 
 
 def _chosen(node: Node, probability: float) -> Node:
