@@ -29,6 +29,11 @@ CHANGES_WITH_THE_SIZES = (
     "the rewriter's program changes with the sizes: "
     "list those that the reference relies on under `fixed` or `multiple_of`"
 )
+_COUNT_CHANGES = (
+    "the reference has a loop or a `split` whose count depends on {sizes}, which the task leaves free. "
+    "The rewriter reads groups that are made by a reshape, as in `z.unflatten(-1, (-1, width))`, after `F.pad` if the "
+    "last group is short. If the count never changes, list {sizes} under `fixed`"
+)
 
 SHORTLIST = 4  # the recipes that are printed and estimated, once counting has ranked them all
 MARGIN = 0.1  # a smaller gain is within the estimate's error, and does not overturn that ranking
@@ -145,6 +150,9 @@ def _verified(
         syntax = parse(source)
         *_, traced = [verify(syntax, some) for some in (*examples, list(map(_plain, arguments.values())))]
     except GuardError as error:
+        counts = variables.counts.intersection(variables.conditions)
+        if sizes := sorted({f"`{size}`" for count in counts for size in count.free_symbols}):
+            raise CannotRewrite(_COUNT_CHANGES.format(sizes=" and ".join(sizes))) from error
         raise CannotRewrite(f"{CHANGES_WITH_THE_SIZES}. As traced, {error.cause}") from error
     except ProgramError as error:
         cause = f"{error.cause}. {error.hint}" if error.hint else error.cause

@@ -58,7 +58,7 @@ class Variables(Symbols):
 
     `path` has each condition that it branched on, as that holds at the values in hand, and whether it was told so.
     A program needs the `conditions`. It may need the `assumed` ones, each for a reason. `escaped` has what became
-    plain numbers.
+    plain numbers. The conditions that are also in `counts` fix how many parts a loop or a `split` has.
     """
 
     def __init__(self, sizes: Mapping[str, int], scope: Mapping[str, Any]) -> None:
@@ -69,6 +69,7 @@ class Variables(Symbols):
         self.named: dict[str, sympy.Expr] = {name: symbol(name) for name in sizes}  # what a program may call each
         self.path: dict[sympy.Basic, bool] = {}
         self.conditions: list[sympy.Basic] = []
+        self.counts: set[sympy.Basic] = set()
         self.assumed: dict[sympy.Basic, str] = {}
         self.escaped: dict[float, sympy.Expr] = {}
         self.quotients: set[sympy.Expr] = set()
@@ -127,7 +128,9 @@ class Variables(Symbols):
             # A small quotient, such as a count of parts, cannot be told from a literal. It must keep its value.
             far = {name: 8 * prime + 1 for name, prime in self.primes.items()}
             values = {quotient: quotient.xreplace(self.primes) for quotient in formula.atoms(FloorDiv)}
-            self.conditions += [sympy.Eq(part, value) for part, value in values.items() if part.xreplace(far) != value]
+            counts = [sympy.Eq(part, value) for part, value in values.items() if part.xreplace(far) != value]
+            self.conditions += counts
+            self.counts.update(counts)
         return answer
 
     def formula_of(self, number: float) -> sympy.Expr:
