@@ -7,7 +7,7 @@ smallest size, and values that differ only by such a view are one node.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 
@@ -322,4 +322,4 @@ def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:
             names.setdefault(bearer(new[node]), names[node])
         if node in rounded:
             rounded.setdefault(new[node], rounded[node])
-    return Graph(graph.outputs, names, rounded).returning(new[output.node] for output in graph.outputs)
+    return replace(graph, names=names, rounded=rounded).returning(new[output.node] for output in graph.outputs)

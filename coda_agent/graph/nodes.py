@@ -249,6 +249,7 @@ class Output:
     """A value that is returned, or else written over `into`, which is an input or a view of one.
 
     One that `aliases` is a view of an input's own memory, and so shows what is written there.
+    A gradient names the input that it is the `gradient_of`.
     """
 
     node: Node
@@ -256,15 +257,20 @@ class Output:
     dtype: torch.dtype
     into: Node | None = None
     aliases: bool = False
+    gradient_of: str | None = None
 
 
 @dataclass(frozen=True)
 class Graph:
-    """`names` are the reference's own variables, and `rounded` the values that it holds in 16 bits."""
+    """`names` are the reference's own variables, and `rounded` the values that it holds in 16 bits.
+
+    `upstream` names the inputs of a backward task that are gradients.
+    """
 
     outputs: tuple[Output, ...]
     names: dict[Node, str]
     rounded: dict[Node, torch.dtype]
+    upstream: frozenset[str] = frozenset()
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -109,6 +109,48 @@ def test_a_softmax_of_a_wholly_masked_row_is_uniform(body):
         torch.testing.assert_close(found.double(), exact(task, arguments)[0], rtol=2e-2, atol=2e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(0, "x; w", "z = x @ w.T\nreturn z.logsumexp(1), z.float().amax(1)"),
+        Case(0, "x; w; b; r", "F.linear(x, w, b).relu() * r[:, None]", "gradients: [x, b, r]"),
+    ],
+    ids=["forward", "backward"],
+)
+def test_outputs_follow_the_dtypes_of_the_inputs(case, dtype):
+    task = case.task()
+    arguments = [x.to(dtype) for x in draw(task, derive_shape(task, "small"))]
+    wanted = [dtype] * 3 if task.backward else [dtype, torch.float32]
+    for source in candidates(task):
+        assert [output.dtype for output in verify(parse(source), arguments).outputs] == wanted
+
+
+def test_the_entropy_of_a_certain_outcome_has_no_gradient():
+    body = "lp = (x @ w.T).float().log_softmax(1)\nreturn -(lp.exp() * lp).sum(1)"
+    task = Case(0, f"x; w: {weight('V, K')}", body, "gradients: [x]").task()
+    x, *others = draw(task, {"M": 5, "K": 9, "V": 7})
+    source = candidates(task)[0]
+    assert "row_expectation" in source
+    assert not run(source, (x * 2**24, *others), rounded=True, dtype=torch.float32)[0].any()
+
+
+def test_gradients_are_named_as_gradients():
+    task = Case(0, "x; w; g", "F.layer_norm(x @ w.T, g.shape, g)", "gradients: [x]").task()
+    for source in candidates(task):
+        assert "d_product = store(" in source
+        assert "grad_dot_g = row_sum(" in source
+
+
+def test_a_distribution_is_read_without_its_checks_and_stores_no_logits():
+    body = "z = (x @ w.T).float().masked_fill(b > 0, -math.inf)\n"
+    body += "return torch.distributions.Categorical(logits=z, validate_args=True).entropy()"
+    task = Case(1, f"x; w: {weight('V, K')}; b: bf16[V]", body).task()
+    arguments, source = draw(task, derive_shape(task, "small")), candidates(task)[0]
+    assert "store" not in source
+    torch.testing.assert_close(run(source, arguments), exact(task, arguments))
+
+
 def test_sequences_that_are_joined_end_to_end_are_stored_as_a_kernel_can():
     task = Case(4, "xs; w; ys: bf16[B, S, K]", "torch.cat([xs @ w.T, ys @ w.T], 1)").task()
     arguments = meta_arguments(task, task.shapes[0])
@@ -195,7 +237,7 @@ def test_a_value_that_is_used_twice_at_every_step_does_not_blow_up():
         ("x @ w.T * x.max().item()", r"`\.item\(\)`"),
         ("(x @ w.T).double()", "cannot return torch.float64"),
         ("x @ w.T * math.gamma(len(w) / 1024)", "no formula"),
-        ("sum(part.relu().sum(1) for part in (x @ w.T).split(64, 1))", "changes with the sizes"),
+        ("sum(part.relu().sum(1) for part in (x @ w.T).split(64, 1))", "`split` whose count depends on `N`.*reshape"),
     ],
 )
 def test_a_refusal_names_what_stands_in_the_way(body, cause):

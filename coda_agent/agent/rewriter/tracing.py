@@ -73,9 +73,16 @@ def _traced(task: Task, freedom: Freedom, trace: Trace, avoided: Collection[int]
         values += [torch.empty(output.shape, dtype=output.dtype, device="meta") for output in outputs]
         arguments = dict(zip((entry.name for entry in task.inputs), values, strict=True))
         graph = on_every_side(lambda: trace(reference, arguments, variables), variables)
-    for name, output in zip(task.backward.gradients if task.backward else (), graph.outputs, strict=False):
-        graph.names[bearer(output.node)] = f"d_{name}"
+    if task.backward:
+        upstream = task.inputs[len(task.declared) + len(task.backward.saved) :]
+        graph = _with_gradients(graph, task.backward.gradients, [entry.name for entry in upstream])
     return Traced(graph, variables, arguments)
+
+
+def _with_gradients(graph: Graph, gradients: Collection[str], upstream: Collection[str]) -> Graph:
+    outputs = [replace(output, gradient_of=name) for output, name in itertools.zip_longest(graph.outputs, gradients)]
+    names = {bearer(output.node): f"d_{output.gradient_of}" for output in outputs if output.gradient_of}
+    return Graph(tuple(outputs), graph.names | names, graph.rounded, frozenset(upstream))
 
 
 def _declared(task: Task, freedom: Freedom, variables: Variables, near: Mapping[str, float]) -> list[Any]:

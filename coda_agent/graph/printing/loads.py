@@ -63,7 +63,8 @@ class Loader:
             layout, shape = strided([(base.shape[0], base.size), *layout.runs], layout.offset), (base.shape[0], *shape)
         store = operand_store(product, node)
         if store and store not in self.listing.memory:  # it is small, and is worked out between blocks
-            return viewed(self.listing.cast(self.listing.tensor(base), store.dtype), layout, shape).text
+            dtype = self.listing.dtype(store.dtype, product)
+            return viewed(self.listing.cast(self.listing.tensor(base), dtype), layout, shape).text
         return viewed(self.listing.memory[store or base], layout, shape).text
 
     def view(self, access: Access, layout: Layout, *shape: int, broadcasts: bool = False) -> str:

@@ -101,7 +101,19 @@ class Names:
         self._given = graph.names
         self._taken = {*taken, *_RESERVED}
         self._local: set[str] = set()
-        statistics = {(_role(node), self.subject(node)) for node in graph.nodes if isinstance(node, Statistic)}
+        self._gradients: set[Node] = set()  # all that depends on an upstream gradient
+        for node in graph.nodes:
+            if self._gradients.intersection(node.args) or (isinstance(node, Input) and node.name in graph.upstream):
+                self._gradients.add(node)
+        self._multiplied = {
+            unviewed(operand): unviewed(other)
+            for node in reversed(graph.nodes)
+            if isinstance(node, Product)
+            for term in node.terms
+            for operand, other in (term, term[::-1])
+        }
+        forward = (node for node in graph.nodes if node not in self._gradients)
+        statistics = {(_role(node), self.subject(node)) for node in forward if isinstance(node, Statistic)}
         self._subjects = Counter(role for role, _ in statistics)
 
     def given(self, node: Node) -> str | None:
@@ -119,13 +131,32 @@ class Names:
         return node.name if isinstance(node, Input) else "index"
 
     def wishes(self, node: Node) -> list[str]:
+        if node in self._gradients:
+            return [name for name in (self.given(node), *self._of_gradient(unviewed(node))) if name]
         role = _role(node)
         shared = isinstance(node, Statistic) and self._subjects[role] > 1
         return [name for name in (self.given(node), None if shared else role, f"{self.subject(node)}_{role}") if name]
 
+    def _of_gradient(self, node: Node) -> list[str]:
+        """An operand is the gradient of a forward product. Any other value is named for what was done to a gradient."""
+        if other := self._multiplied.get(node):
+            stem = _stem(other.name) if isinstance(other, Input) else None
+            return [f"d_{stem}" if isinstance(other, Input) and stem != other.name else "d_product"]
+        op, factors = opened(node.args[0]) if isinstance(node, Reduce) and node.op == "sum" else ("", ())
+        if op == "mul" and len(plain := [unviewed(x) for x in factors if x not in self._gradients]) == 1:
+            if isinstance(factor := plain[0], Input):
+                return [f"grad_dot_{factor.name}"]
+            if not isinstance(factor, Constant):
+                return [f"grad_dot_{self.wishes(factor)[0]}"]
+        if isinstance(node, Map) and node.op in _BY_A_VECTOR:
+            return ["grad_scaled" if node.op in ("mul", "div") else "grad_terms"]
+        return ["grad" if isinstance(node, Input) else f"grad_{_role(node)}"]
+
     def of_accumulator(self, product: Product) -> str:
         """One of several in a block. The stem alone is left to any value that the reference calls so."""
         stem = self.subject(product)
+        if product in self._gradients:
+            return self.local(self.given(product), f"grad_by_{stem}")
         return self.local(self.given(product), None if stem in self._given.values() else stem, f"{stem}_acc")
 
     def new(self, *wishes: str | None) -> str:

@@ -23,7 +23,7 @@ from coda_agent.graph.planning.jobs import Store, value_of, values_of
 from coda_agent.graph.planning.steps import Access, Step, reduction_step
 from coda_agent.graph.printing.loads import Loader, row_shape
 from coda_agent.graph.printing.numbers import Numbers
-from coda_agent.graph.printing.spelling import LONGEST, call, dtype_name, index, width
+from coda_agent.graph.printing.spelling import LONGEST, call, index, width
 from coda_agent.graph.printing.tidying import tidied
 from coda_agent.graph.printing.vectors import Listing
 from coda_agent.graph.printing.views import Tensor, viewed
@@ -156,7 +156,7 @@ class _BlockPrinter:
             return False
         if not self.inner_uses[node] and stored == {dtype}:  # the store rounds it
             return False
-        self.texts[node] = call("cast", [self.texts[node], dtype_name(dtype)])
+        self.texts[node] = call("cast", [self.texts[node], self.listing.dtype(dtype, node)])
         self._bind(node)
         return True
 
@@ -209,13 +209,18 @@ class _BlockPrinter:
         node, wishes = store.node, self.names.wishes(store.node)
         if Store(node, store.dtype) not in self.listing.plan.returned:
             bound = self.texts.get(node)
-            return self.names.new(f"{bound}_kept", *wishes) if bound in wishes else self.names.new(*wishes)
+            return self.names.new(f"{bound}_stored", *wishes) if bound in wishes else self.names.new(*wishes)
         if given := self.names.given(node):
             return self.names.new(given, f"{given}_out")
         unnamed = {each for _, each in self.listing.plan.results if each and not self.names.given(each.node)}
         return self.names.new(
             *(["out"] if len(unnamed) <= 1 else [f"{self.names.subject(node)}_out", f"{wishes[0]}_out"])
         )
+
+    def _dtype_option(self, job: Store) -> str:
+        returned = (output for output, store in self.listing.plan.results if store == Store(job.node, job.dtype))
+        gradient_of = next((output.gradient_of for output in returned), None)
+        return f"dtype={self.listing.dtype(job.dtype, job.node, gradient_of)}"
 
     def _store(self, job: Store) -> Tensor:
         plan, shape = self.listing.plan, (*self.rows, job.node.size // self.frame.rows)
@@ -224,7 +229,7 @@ class _BlockPrinter:
             self.body.append(call("store", [self._value(job.node), f"into={target.text}"]))
             if all(store != job for _, store in plan.results):
                 return target
-        options = [f"dtype={dtype_name(job.dtype)}"] if job.dtype != self.dtype else []
+        options = [self._dtype_option(job)] if job.dtype != self.dtype else []
         text, name = call("store", [self._value(job.node), *options]), self._stored_name(job)
         self.body.append(f"{name} = {text}")
         return self.listing.text(name, shape)
@@ -236,7 +241,7 @@ class _BlockPrinter:
             shape = (*self.rows, whole.width) if whole.outer == self.frame.rows else (whole.outer, whole.width)
             memory[key] = self.listing.text(self._stored_name(job), shape)
             self.listing.lines.append(
-                f"{memory[key].text} = {call('empty', [*map(self.number, shape), f'dtype={dtype_name(job.dtype)}'])}"
+                f"{memory[key].text} = {call('empty', [*map(self.number, shape), self._dtype_option(job)])}"
             )
         layout = columns(whole.outer, whole.width, *whole.bounds[part])
         target = viewed(memory[key], layout, (*self.rows, layout.size // self.frame.rows))

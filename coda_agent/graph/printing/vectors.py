@@ -26,6 +26,7 @@ from coda_agent.graph.printing.names import Names
 from coda_agent.graph.printing.numbers import Numbers
 from coda_agent.graph.printing.spelling import LONGEST, call, dtype_name, width
 from coda_agent.graph.printing.views import Tensor, reshaped, selected, viewed
+from coda_agent.graph.tracing.operators import HALVES
 
 
 class Listing:
@@ -34,6 +35,7 @@ class Listing:
     def __init__(self, plan: Plan, parameters: dict[str, str], number: Numbers) -> None:
         self.plan, self.graph, self.number = plan, plan.graph, number
         self.names = Names(self.graph, parameters.values())
+        self.parameters = parameters
         self.lines: list[str] = []
         inputs = [node for node in (*self.graph.nodes, *self.graph.written) if isinstance(node, Input)]
         self.memory: dict[Node | Store, Tensor] = {
@@ -62,13 +64,28 @@ class Listing:
         if store or isinstance(base, Input):
             return viewed(self.memory[store or base], layout_of(output.node), output.shape).text
         tensor = self.tensor(base) if base in self.graph.names else self._operand(base, self._shape(base))
-        if output.dtype != base.kind or not reductions_in(base):
-            tensor = self.cast(tensor, output.dtype)
+        if output.dtype != base.kind or output.gradient_of or not reductions_in(base):
+            tensor = self.cast(tensor, self.dtype(output.dtype, base, output.gradient_of))
         layout = layout_of(output.node) if tensor.shape else strided([(output.node.size, 0)])
         return viewed(tensor, layout, output.shape).text
 
-    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.text(call("cast", [tensor.text, dtype_name(dtype)]), tensor.shape)
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return self.text(call("cast", [tensor.text, dtype]), tensor.shape)
+
+    def dtype(self, dtype: torch.dtype, node: Node, gradient_of: str | None = None) -> str:
+        """As `x.dtype`, where the node's dtype follows an input's, so that the program serves other dtypes too.
+
+        A gradient follows its own input, and 16 bits follow the first such input that the value comes from. Any other
+        fp32 is written in, since the reference or the plan may have chosen it for its precision.
+        """
+        written_in = dtype_name(dtype)
+        if gradient_of:
+            return f"{self.parameters[gradient_of]}.dtype"
+        sources = {source.name for source in walk([node]) if isinstance(source, Input)} if dtype in HALVES else set()
+        for name, parameter in self.parameters.items():
+            if name in sources and (x := self.number.arguments[parameter]).dtype == dtype and not x.quantization:
+                return f"{parameter}.dtype"
+        return written_in
 
     def target(self, node: Node, shape: Shape) -> Tensor:
         return viewed(self.memory[unviewed(node)], layout_of(node), shape)
