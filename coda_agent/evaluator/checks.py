@@ -61,7 +61,7 @@ _STORES_LOSE = (
 )
 ARITHMETIC_LOSES = (
     "The program's fp32 arithmetic overflows, underflows or magnifies its rounding. Use a stable form, such as "
-    "`row_logsumexp`, `tanh` or `softplus`, or subtract `row_max` before an `exp`."
+    "`row_logsumexp`, `row_expectation`, `tanh` or `softplus`, or subtract `row_max` before an `exp`."
 )
 
 

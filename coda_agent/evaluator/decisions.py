@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from coda_agent.evaluator.rule import NUDGE, PERTURBED_RUNS, UNDERFLOW, deviation, rounding_factors, roundoff
 from coda_agent.primitives.reductions import MAX_TOP
-from coda_agent.tasks import Task, widen
+from coda_agent.quantized.tensor import dequantized
+from coda_agent.tasks import Task
 from coda_agent.tasks.inputs import Argument
 from coda_agent.tasks.precision import ALGEBRA_LIMIT, exact_results
 from coda_agent.tasks.traits import TO_WHOLE_NUMBERS, traits
@@ -159,27 +160,30 @@ class Decisions:
 
     @cached_property
     def _spreads(self) -> dict[Place, Tensor]:
-        """The rms change in the deciding values as each input moves by a rounding or two, whole and in parts."""
+        """The deciding values' rms error in the task's dtypes, as each input moves a little, whole and in parts."""
         generator, reach = torch.Generator(self._right[0].device).manual_seed(1), 2 * roundoff(self._task.dtype)
 
         def shaken(x: Argument) -> Argument:
             if not isinstance(x, Tensor) or not x.is_floating_point():
-                return x
-            whole, parts = (x.new_empty(shape).uniform_(-reach, reach, generator=generator) for shape in ((), x.shape))
-            return x * (1 + whole + parts)
+                return x.clone() if isinstance(x, Tensor) else x  # the reference may write to it
+            wide = x.detach().double()
+            whole, parts = (wide.new_empty(size).uniform_(-reach, reach, generator=generator) for size in ((), x.shape))
+            moved = (wide * (1 + whole + parts)).to(x.dtype)
+            return moved.where(moved.isfinite(), x.detach())
 
-        def values(arguments: Sequence[Argument]) -> dict[Place, Tensor]:
+        def values(run: Callable[..., object], *arguments: object) -> dict[Place, Tensor]:
             with _Measuring() as measured:
-                exact_results(self._task, arguments)
+                run(*arguments)
             return measured.values
 
-        still = values(self._arguments) if self._seen.met else {}
+        still = values(exact_results, self._task, self._arguments) if self._seen.met else {}
         squares = {place: torch.zeros_like(x) for place, x in still.items()}
         for _ in range(PERTURBED_RUNS if still else 0):
-            for place, moved in values([shaken(x) for x in widen(self._task, self._arguments)]).items():
+            for place, moved in values(self._task.reference, *map(shaken, dequantized(self._arguments))).items():
                 if place in still and moved.shape == still[place].shape:
-                    squares[place] += (moved - still[place]).nan_to_num_(0, 0, 0).square_() / PERTURBED_RUNS
-        return {at: (x.mean(1, keepdim=True) if at[0] == "order" else x).sqrt() for at, x in squares.items()}
+                    squares[place] += (moved.detach() - still[place]).nan_to_num_(0, 0, 0).square_() / PERTURBED_RUNS
+        # A row takes its contenders' largest. Among probabilities the leaders move most, and a mean would hide that.
+        return {at: (x.amax(1, keepdim=True) if at[0] == "order" else x).sqrt() for at, x in squares.items()}
 
 
 @dataclass

@@ -78,7 +78,7 @@ def per_column(build: Builder, v: Any) -> Node:
 
     def load(view: View, block: Block) -> Node:
         if len(_squeezed(view.shape)) > 1:
-            hint = "A matrix is `tile` or `table`; `v.flatten()` lays its rows end to end."
+            hint = "A matrix is `tile`, and a vector for each sequence `tile(v[:, None])`. `v.flatten()` joins the rows."
             raise Misuse(f"`per_column` takes a vector, but {{it}} is {view}", hint, v)
         length = math.prod(view.shape)
         return _node(build, view.then("reshape", (1, length)), False, length, True)
@@ -96,7 +96,8 @@ def per_group(build: Builder, v: Any, width: Any = None) -> Node:
         by_row = len(view.shape) > 1
         matrix = by_rows(view, block, groups) if by_row else view.then("reshape", (1, groups))
         if matrix is None or (width is None and (not groups or block.width % groups)):
-            raise Misuse(f"{{it}} is {view}, but this block is {[*block.row_shape, block.width]}", "", v)
+            hint = "If the last group is short, give the groups' width: `per_group(v, width)`." if matrix else ""
+            raise Misuse(f"{{it}} is {view}, but this block is {[*block.row_shape, block.width]}", hint, v)
         span = block.width // groups if width is None else whole_number(width, "a group's width", least=1)
         columns = block.width if not span or group_count(block.width, span) == groups else groups * span
         type = replace(build.tile_type(ir.kind_of(view.dtype), by_row, columns), span=span or 1)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from coda_agent.errors import GuardError, InputError
+from coda_agent.errors import GuardError, InputError, ProgramError
 from coda_agent.primitives import blocks, ir, maps, views
 from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.ir import Argument, Buffer, Described, Guard, Node, Program, Scalar, View
@@ -56,6 +56,8 @@ def check_assertions(syntax: Syntax, arguments: Sequence[Argument | Described]) 
         (verifier := _Verifier(syntax)).enter(arguments[: len(kernel.args.args)])
     except GuardError as error:
         raise GuardError(error.cause) from None  # the caller has never seen these lines
+    except ProgramError as error:  # they can only have asked a number for its shape
+        raise InputError(f"{error.cause}. The task declares a tensor there: pass one") from None
     if verifier.build.guards:  # a condition on a float, which would have to wait for each call
         raise InputError("a float is given for an argument that the task declares as an int")
 

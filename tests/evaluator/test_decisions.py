@@ -104,6 +104,11 @@ def test_what_follows_from_either_side_of_a_near_tie_is_right(name):
     assert check_kernels(kernels, case)["rounding"] <= 1
 
 
+def test_large_logits_that_round_to_a_tie_may_swap_two_leading_probabilities():
+    case = Case(suite("a router").task, {"M": 968, "K": 696, "N": 936}, 1, "outliers")
+    assert check_kernels(Kernels(case, CHOICES["a router"].source("cast(acc, bf16)")), case)["rounding"] <= 1
+
+
 @pytest.mark.parametrize("name", ["argmax", "a router", "a gathered value"])
 def test_values_that_are_rounded_too_coarsely_to_be_ordered_are_the_authors_fault(name):
     case = many_rows(name)
