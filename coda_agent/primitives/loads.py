@@ -78,7 +78,7 @@ def per_column(build: Builder, v: Any) -> Node:
 
     def load(view: View, block: Block) -> Node:
         if len(_squeezed(view.shape)) > 1:
-            hint = "A matrix is `tile`, and a vector for each sequence `tile(v[:, None])`. `v.flatten()` joins the rows."
+            hint = "A matrix is `tile`, and a vector for each sequence `tile(v[:, None])`. `v.flatten()` joins rows."
             raise Misuse(f"`per_column` takes a vector, but {{it}} is {view}", hint, v)
         length = math.prod(view.shape)
         return _node(build, view.then("reshape", (1, length)), False, length, True)
