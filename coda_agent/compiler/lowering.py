@@ -67,8 +67,12 @@ class Lowered:
 
     @property
     def plans(self) -> dict[int, Plan]:
-        firsts = {launch.block: launch.plan for launch in reversed(self.launches)}
-        return {block: plan for block, plan in reversed(firsts.items()) if block is not None and plan}
+        """A split block's is that of its first launch, whose `rest` has the others'."""
+        plans: dict[int, Plan] = {}
+        for launch in self.launches:
+            if launch.block is not None and launch.plan:
+                plans.setdefault(launch.block, launch.plan)
+        return plans
 
     def resources(self) -> list[Resources | None]:
         return [kernel and binaries.resources(kernel, self.target) for kernel in self.compiled()]

@@ -12,16 +12,20 @@ from tests.compiler.programs import MixedProgram, RandomProgram
 H100 = Target.named("sm_90")
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_in_the_interpreter(seed):
-    program = RandomProgram(seed, largest=150)
+def drawn(plain, mixed):
+    return [(RandomProgram, seed) for seed in plain] + [(MixedProgram, seed) for seed in mixed]
+
+
+@pytest.mark.parametrize(("kind", "seed"), drawn(range(40), range(20)))
+def test_in_the_interpreter(kind, seed):
+    program = kind(seed, largest=150)
     assert_matches_meaning(program.source, program.arguments)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(100, 130))
-def test_on_the_portable_back_end(seed):
-    program = RandomProgram(seed, "cuda", largest=600)
+@pytest.mark.parametrize(("kind", "seed"), drawn(range(100, 130), range(100, 110)))
+def test_on_the_portable_back_end(kind, seed):
+    program = kind(seed, "cuda", largest=600)
     assert_matches_meaning(program.source, program.arguments, "portable")
 
 
@@ -32,19 +36,6 @@ def test_on_the_hopper_back_end(seed):
     plans = dict(enumerate(map(program.random.choice, every_hopper_plan(program.source, program.arguments))))
     executable = assert_matches_meaning(program.source, program.arguments, plans=plans)
     assert {launch.backend for launch in executable.launches if launch.kind == "gemm"} == {"hopper"}
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_mixed_features_in_the_interpreter(seed):
-    program = MixedProgram(seed, largest=150)
-    assert_matches_meaning(program.source, program.arguments)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(100, 110))
-def test_mixed_features_on_the_portable_back_end(seed):
-    program = MixedProgram(seed, "cuda", largest=600)
-    assert_matches_meaning(program.source, program.arguments, "portable")
 
 
 @pytest.mark.hopper
