@@ -215,9 +215,8 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
         emitter, reason = _kernel_for(work, plan)
         kernel = emitter.emit(work, plan)
         size, avoidable = traffic.of_block(work, kernel)
-        flops = sum(2 * block.rows * block.width * term.left.shape[2] for term in block.terms)
         memory.forget_copies_of([store.target.buffer for store in block.stores])
-        kind, dtype = block.mainloop.name, block.dtype
+        kind, dtype, flops = block.mainloop.name, block.dtype, block.flops
         add(Launch(block.line, kind, plan.backend, kernel, size, dtype, index, flops, plan, reason, avoidable, block))
 
     for index, block in enumerate(program.blocks):

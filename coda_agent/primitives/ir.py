@@ -326,6 +326,10 @@ class Block:
         return self.mainloop.accumulator_count
 
     @property
+    def flops(self) -> int:
+        return sum(2 * self.rows * self.width * term.left.shape[2] for term in self.terms)
+
+    @property
     def quantized(self) -> bool:
         return any(term.right.buffer.quantization for term in self.terms)
 

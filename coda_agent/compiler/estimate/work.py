@@ -60,8 +60,7 @@ class Work:
 
     @cached_property
     def flops(self) -> int:
-        block = self.load.block
-        return sum(2 * block.rows * block.width * term.left.shape[2] for term in block.terms)
+        return self.load.block.flops
 
     @property
     def mainloop(self) -> Cause:

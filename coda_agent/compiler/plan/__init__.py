@@ -6,6 +6,8 @@ from typing import Literal
 Backend = Literal["hopper", "portable", "cublas"]
 Consumers = Literal["single", "cooperative", "pingpong"]
 WGMMA_ROWS = 64
+# An even share among three warpgroups. A producer then gives most of its own to the consumers.
+REGISTERS_AT_LAUNCH = 168
 
 
 @dataclass(frozen=True)

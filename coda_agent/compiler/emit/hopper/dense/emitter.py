@@ -6,7 +6,7 @@ from coda_agent.compiler.emit.hopper.dense.producer import Producer
 from coda_agent.compiler.emit.hopper.dense.roles import Role
 from coda_agent.compiler.emit.kernels import KernelKind
 from coda_agent.compiler.emit.source import GLUON_IMPORTS, TYPES, Code
-from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan import REGISTERS_AT_LAUNCH, Plan
 from coda_agent.compiler.plan.dense.candidates import dense_plans
 from coda_agent.compiler.plan.dense.geometry import STAGING_BUFFERS, Geometry, dense_obstacle
 from coda_agent.compiler.plan.swapped.candidates import with_swapped_rivals
@@ -14,8 +14,6 @@ from coda_agent.compiler.plan.workload import Workload
 from coda_agent.compiler.toolchain.emitted import Emitted
 from coda_agent.primitives.mainloops import Product
 
-# An even share among three warpgroups. The producer then gives most of its own to the consumers.
-REGISTERS_AT_LAUNCH = 168
 DEVICE_MODULES = "arithmetic, cluster, hopper, overlap, statistics,{} tiles"
 
 

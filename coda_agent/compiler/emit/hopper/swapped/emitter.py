@@ -10,7 +10,7 @@ from coda_agent.compiler.emit.hopper.swapped.operands import Operands
 from coda_agent.compiler.emit.kernels import KernelKind
 from coda_agent.compiler.emit.source import DEVICE_MODULES, GLUON_IMPORTS, Code
 from coda_agent.compiler.layout.registers import Layout, row_major
-from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan import REGISTERS_AT_LAUNCH, Plan
 from coda_agent.compiler.plan.swapped import geometry
 from coda_agent.compiler.plan.swapped.candidates import swapped_plans
 from coda_agent.compiler.plan.workload import Loop, Workload
@@ -19,8 +19,7 @@ from coda_agent.primitives.lanes import ceil_div
 from coda_agent.primitives.mainloops import Product
 
 VECTOR = 4  # adjacent columns that a thread has in the epilogue: 16 bytes of a staged product
-# For each thread: an even share among three warpgroups, and what a producer keeps of that.
-REGISTERS_AT_LAUNCH, PRODUCER_REGISTERS = 168, 56
+PRODUCER_REGISTERS = 56  # what each of a producer's threads keeps of its share at launch
 
 
 def emit(work: Workload, plan: Plan) -> Emitted:
