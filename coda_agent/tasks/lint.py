@@ -2,11 +2,13 @@
 
 import ast
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from coda_agent.errors import InputError
 from coda_agent.tasks.arguments import DISTRIBUTIONS, draw
@@ -62,6 +64,7 @@ def lint(task: Task) -> list[Finding]:
         *_identities(task, cases, count),
         *_unused_inputs(task, sizes, cases),
         *_in_its_own_dtype(task, sizes),
+        *_attention(task),
     ]
 
 
@@ -155,6 +158,34 @@ def _changes(task: Task, case: _Case, index: int, value: Argument) -> bool:
             exact_results(task, (*case.arguments[:index], value, *case.arguments[index + 1 :])), case.outputs
         )
     return True
+
+
+class _Scores(TorchFunctionMode):
+    """Counts the scores that PyTorch's fused attention computes and never stores."""
+
+    count = 0
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = dict(zip(("query", "key", "value", "width", "num_heads"), args, strict=False)) | kwargs
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            self.count += given["query"].shape[:-1].numel() * given["key"].shape[-2]
+        elif func is torch.nn.functional.multi_head_attention_forward:  # the sequence comes first
+            self.count += given["query"].shape[:-1].numel() * given["num_heads"] * given["key"].shape[0]
+        return func(*args, **kwargs)
+
+
+def _attention(task: Task) -> Iterator[Finding]:
+    arguments = task.placeholders(task.shapes[0])
+    with _Scores() as scores, suppress(TaskCodeError):  # it reads its inputs' values
+        task.code.outputs(*arguments)
+    if scores.count:
+        cause = (
+            f"calls attention, which the language cannot fuse. A program must write out all {scores.count:,} scores, "
+            "and will be slower than PyTorch's fused attention. `coda-agent optimize` leaves attention to PyTorch, "
+            "and makes tasks of the work around it"
+        )
+        yield _finding(task, "attention", cause)
 
 
 def _in_its_own_dtype(task: Task, sizes: Sizes) -> Iterator[Finding]:

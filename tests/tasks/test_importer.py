@@ -275,3 +275,68 @@ def test_a_broken_problem_is_reported_at_its_line(old, new, cause, tmp_path):
 def test_a_size_that_is_a_sum_of_others_is_declared_as_one():
     joined = Projected(lambda s, z, x: torch.cat([z, x], 1) @ s.mix, mix=parameter(96, 7))
     assert 'mix: {type: "bf16[K+N, P]"' in from_module(joined, torch.randn(10, 48), dtype="bf16").task.text
+
+
+class Rotating(nn.Module):
+    def forward(self, x, rope, *, extras=None, scale=1.0):
+        cos, sin = rope
+        return (x * cos + x.flip(-1) * sin) * scale + extras["shift"][0]
+
+
+def test_keyword_arguments_and_each_tensor_of_a_tuple_or_dict_are_inputs():
+    x, cos, sin, shift = torch.randn(4, 6, 10)
+    task = from_module(Rotating(), [x, (cos, sin)], {"scale": 0.5, "extras": {"shift": [shift]}}).task
+    assert [entry.name for entry in task.inputs] == ["x", "rope_0", "rope_1", "scale", "extras_shift_0"]
+    expected = Rotating()(x, (cos, sin), extras={"shift": [shift]}, scale=0.25)
+    torch.testing.assert_close(task.reference(x, cos, sin, 0.25, shift)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("signature", "inputs", "names"),
+    [
+        ("x, rope", "{'rope': (a, b), 'x': x}", ["rope_0", "rope_1", "x"]),
+        ("x, *, rope", "[x, {'rope': (a, b)}]", ["x", "rope_0", "rope_1"]),
+        ("x, rope", "[x], {'rope': [a, b]}", ["x", "rope_0", "rope_1"]),
+        ("rope, x", "[(a, b), {'x': x}]", ["rope_0", "rope_1", "x"]),
+        ("x, rope", "[x, {0: a, 1: b}]", ["x", "rope_0", "rope_1"]),
+    ],
+)
+def test_a_problem_gives_keyword_arguments_as_a_dict(signature, inputs, names, tmp_path):
+    (tmp_path / "problem.py").write_text(f"""\
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, *, slope):
+        super().__init__()
+        self.slope = slope
+
+    def forward(self, {signature}):
+        return x * rope[0] + rope[1] * self.slope
+
+def get_inputs():
+    x, a, b = torch.randn(3, 8, 12)
+    return {inputs}
+
+def get_init_inputs():
+    return [[], {{"slope": 1.5}}]
+""")
+    task = from_kernelbench(tmp_path / "problem.py").task
+    assert [entry.name for entry in task.inputs] == names
+    assert "* 1.5" in task.source
+
+
+class Attending(nn.Module):
+    def forward(self, q, k):
+        return functional.scaled_dot_product_attention(q, key=k, value=k)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs"),
+    [
+        (Attending(), [torch.empty(2, 3, 50, 8), torch.empty(2, 3, 70, 8)]),
+        (nn.MultiheadAttention(24, 3, batch_first=True), [torch.empty(2, n, 24) for n in (50, 70, 70)]),
+    ],
+)
+def test_attention_is_imported_with_a_notice_of_the_scores_that_a_program_must_write(module, inputs):
+    (notice,) = [notice for notice in from_module(module, inputs).notices if "attention" in notice]
+    assert "all 21,000 scores" in notice

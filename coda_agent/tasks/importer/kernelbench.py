@@ -1,8 +1,11 @@
 """From a KernelBench problem to a task."""
 
+import inspect
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +22,55 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _MAX_REAL_ELEMENTS = 2**20
 
 
+@dataclass(frozen=True)
+class Problem:
+    """A model, and the arguments of one call of it."""
+
+    model: torch.nn.Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
 def from_kernelbench(path: str | Path, *, dtype: str | torch.dtype | None = None) -> Imported:
     """The task of a file that defines `Model`, `get_inputs` and `get_init_inputs`. This runs the file."""
-    path = Path(path)
+    problem = read_problem(path := Path(path))
+    with blamed_on(path):
+        return from_module(problem.model, problem.args, problem.kwargs, name=path.stem, dtype=dtype)
+
+
+def read_problem(path: Path, *, whole: bool = False) -> Problem:
+    """This runs the file. Unless the problem is wanted `whole`, its large tensors are on the meta device."""
     source = read_text(path)
     scope: dict[str, Any] = {"__name__": "problem", "__file__": str(path)}
+    with blamed_on(path), nullcontext() if whole else _LargeOnMeta(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        exec(compile(source, str(path), "exec"), scope)
+        if missing := [name for name in _REQUIRED if name not in scope]:
+            raise InputError(f"this is not a KernelBench problem: it does not define {', '.join(missing)}")
+        args, kwargs = _arguments(scope["Model"], scope["get_init_inputs"]())
+        if not isinstance(model := scope["Model"](*args, **kwargs), torch.nn.Module):
+            raise InputError(f"`Model` must make a torch.nn.Module, but made a {type(model).__name__}")
+        return Problem(model, *_arguments(model.forward, scope["get_inputs"]()))
+
+
+def _arguments(function: Callable[..., Any], values: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Keyword arguments come as a dict: alone, at the end of the others, or after a list of them."""
+    values = [values] if isinstance(values, torch.Tensor | Mapping) else list(values or ())
+    if values and isinstance(values[-1], Mapping):
+        *others, keywords = values
+        packed = others if len(others) == 1 and isinstance(others[0], list | tuple) else []
+        for positional in (*packed, others):
+            with suppress(TypeError):
+                inspect.signature(function).bind(*positional, **keywords)
+                return positional, keywords
+    return values, {}
+
+
+@contextmanager
+def blamed_on(path: Path) -> Iterator[None]:
+    """Reports an exception at the innermost line of the file that it passed through."""
     try:
-        with _LargeOnMeta(), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            exec(compile(source, str(path), "exec"), scope)
-            if missing := [name for name in _REQUIRED if name not in scope]:
-                raise InputError(f"this is not a KernelBench problem: it does not define {', '.join(missing)}")
-            model, inputs = scope["Model"](*scope["get_init_inputs"]()), scope["get_inputs"]()
-        return from_module(model, inputs, name=path.stem, dtype=dtype)
+        yield
     except SyntaxError as error:
         raise InputError(f"{path}:{error.lineno}: syntax error: {error.msg}") from None
     except Exception as error:

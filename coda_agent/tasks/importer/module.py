@@ -1,14 +1,13 @@
 """From an nn.Module and example inputs to a task."""
 
 import inspect
-import keyword
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
+from torch.utils._pytree import tree_map_with_path
 
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import DTYPE_NAMES
@@ -16,7 +15,7 @@ from coda_agent.tasks.catalog import task_name
 from coda_agent.tasks.importer.dimensions import Dimensions, find_dimensions
 from coda_agent.tasks.importer.recorder import Recorder, leaves
 from coda_agent.tasks.importer.script import VARIABLE, Script, Step, storage
-from coda_agent.tasks.importer.writer import write_reference, write_task
+from coda_agent.tasks.importer.writer import input_name, write_reference, write_task
 from coda_agent.tasks.lint import Finding, lint
 from coda_agent.tasks.loader import dtype_named, parse_task
 from coda_agent.tasks.model import Task
@@ -58,10 +57,12 @@ class _Inputs:
         elif type(value) in (int, float):
             stand_in = self.script.number(value, variable := self.script.declare(value))
         elif any(isinstance(leaf, torch.Tensor) for leaf in leaves(value)):
-            raise InputError(f"`{name}` is a {type(value).__name__} of tensors; pass each as an argument of its own")
+            return self._add_each(name, role, value)
         else:
             return value  # a flag or a mode, whose branch is the one recorded
-        self.sources.append(_Source(self._unique(name), role, value, stand_in, variable))
+        self.sources.append(
+            _Source(input_name(name, [one.name for one in self.sources]), role, value, stand_in, variable)
+        )
         return stand_in
 
     def take_constants(self) -> list[_Source]:
@@ -73,29 +74,33 @@ class _Inputs:
             self.script.steps.insert(0, Step(f"{one.variable} = {self.script.write(one.original)}", (one.variable,)))
         return constants
 
-    def _unique(self, name: str) -> str:
-        name = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
-        name = name if name.isidentifier() else f"layer_{name}"
-        while keyword.iskeyword(name) or name in ("torch", "F", "float", *(source.name for source in self.sources)):
-            name += "_"
-        return name
+    def _add_each(self, name: str, role: Role, container: Any) -> Any:
+        def add(path: tuple[Any, ...], leaf: Any) -> Any:
+            if not path:
+                raise InputError(f"`{name}` is a {type(leaf).__name__} of tensors; use a tuple, a list or a dict")
+            return self.add(name + "".join(map(str, path)), role, leaf)
+
+        return tree_map_with_path(add, container)
 
 
 def from_module(
     module: torch.nn.Module,
-    example_inputs: Sequence[Any] | torch.Tensor,
+    example_inputs: Sequence[Any] | Mapping[str, Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
     *,
     name: str | None = None,
     dtype: str | torch.dtype | None = None,
 ) -> Imported:
-    """The task of computing `module(*example_inputs)`. The module is left as it is, and may be on the meta device.
+    """The task of computing `module(*example_inputs, **kwargs)`. The module is left as it is, and may be on meta.
 
     Its inputs are the example's, then the parameters in the module's order, then the buffers that it reads.
     `dtype` converts every float tensor. Raises InputError for a module that is random, or whose result is constant.
     """
+    if isinstance(example_inputs, Mapping):
+        example_inputs, kwargs = (), {**example_inputs, **(kwargs or {})}
     examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else list(example_inputs)
     inputs = _Inputs(script := Script(), _float_dtype(dtype))
-    results = _record(module, examples, inputs)
+    results = _record(module, examples, kwargs or {}, inputs)
     constants = inputs.take_constants()
     steps = script.live_steps(results)
     read = {*results, *(name for step in steps for name in VARIABLE.findall(step.code))}
@@ -136,12 +141,13 @@ def _float_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return found
 
 
-def _record(module: torch.nn.Module, examples: list[Any], inputs: _Inputs) -> list[str]:
+def _record(module: torch.nn.Module, examples: list[Any], kwargs: Mapping[str, Any], inputs: _Inputs) -> list[str]:
     """Runs the module. Returns the variables of its results."""
     parameters = inspect.signature(module.forward).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
     names += [f"x{index}" for index in range(len(names), len(examples))]
     arguments = tuple(inputs.add(name, "argument", value) for name, value in zip(names, examples, strict=False))
+    keywords = {name: inputs.add(name, "argument", value) for name, value in kwargs.items()}
     state = {name: inputs.add(name, "parameter", value) for name, value in module.named_parameters()}
     state |= {name: inputs.add(name, "buffer", value) for name, value in module.named_buffers()}
     attributes = {id(value): key for part in module.modules() for key, value in vars(part).items()}
@@ -153,7 +159,7 @@ def _record(module: torch.nn.Module, examples: list[Any], inputs: _Inputs) -> li
 
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), Recorder(inputs.script, adopt):
-            returned = torch.func.functional_call(module, dict(state), arguments)
+            returned = torch.func.functional_call(module, dict(state), arguments, keywords)
     except InputError:
         raise
     except Exception as error:

@@ -3,13 +3,23 @@
 import ast
 import itertools
 import json
+import keyword
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from coda_agent.tasks.importer.dimensions import Dimensions
 from coda_agent.tasks.importer.script import VARIABLE, Step
 from coda_agent.tasks.sizes import Sizes
+
+
+def input_name(text: str, taken: Collection[str]) -> str:
+    """A name for an input that resembles the text, and hides nothing that a reference uses."""
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    name = name if name.isidentifier() else f"layer_{name}"
+    while keyword.iskeyword(name) or name in ("torch", "F", "float", *taken):
+        name += "_"
+    return name
 
 
 def write_reference(names: dict[str, str], steps: Sequence[Step], results: Sequence[str]) -> str:
