@@ -4,6 +4,7 @@ Every later version must open it: add files and keys only where their absence ha
 Reading it runs no Python. Programs and guards are parsed, and a task is not read at all.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -85,6 +86,11 @@ class Library:
     @property
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever what would run does."""
+        return hashlib.sha256(ascii([(one.key, one.guards, one.source) for one in self.entries]).encode()).hexdigest()
 
     def entry(self, region: Keyed, arguments: Sequence[Argument | Described] | None = None) -> Entry | None:
         """The entry that has the region's key and a program. Given the region's `arguments`, its guards hold too."""
