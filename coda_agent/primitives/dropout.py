@@ -52,7 +52,7 @@ def _mask(seed: Tensor, p: Any, shape: Shape) -> Tensor:
     return kept(torch.arange(math.prod(shape), device=seed.device).view(shape), float(p), seed)
 
 
-def _dropped(x: Tensor, p: float, seed: Tensor) -> Tensor:
+def dropped(x: Tensor, p: float, seed: Tensor) -> Tensor:
     if not 0 <= (p := float(p)) <= 1:
         raise InputError(f"{_RANGE}, not {p}")
     return torch.where(
@@ -68,12 +68,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _spell_out(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     """torch.compile functionalizes its graph. It gets plain arithmetic there, which it fuses with its neighbours."""
     with mode:
-        return _dropped(*args, **kwargs)
+        return dropped(*args, **kwargs)
 
 
 # A `Scalar` may be symbolic, where a `float` may not.
 _op = torch.library.custom_op(
-    "coda_agent::dropout", _dropped, mutates_args=(), schema="(Tensor x, Scalar p, Tensor seed) -> Tensor"
+    "coda_agent::dropout", dropped, mutates_args=(), schema="(Tensor x, Scalar p, Tensor seed) -> Tensor"
 )
 _op.register_fake(lambda x, p, seed: x.new_empty(x.shape))
 _op.register_autograd(lambda ctx, gradient: (_op(gradient, ctx.p, *ctx.saved_tensors), None, None), setup_context=_save)

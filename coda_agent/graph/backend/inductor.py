@@ -1,0 +1,100 @@
+"""Our place in Inductor: after its passes over the joint graph, and before those over each half."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+from torch._guards import detect_fake_mode
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherPass, register_graph_pattern
+from torch._inductor.virtualized import V
+
+from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, seed_dropouts
+from coda_agent.graph.saving import partition
+from coda_agent.primitives.dropout import dropped
+
+Pass = Literal["inference", "forward", "backward"]
+Visit = Callable[[fx.GraphModule, Pass], None]
+
+aten = torch.ops.aten
+# The language has these, with cheaper code than their formulas would get. What no region takes is decomposed later.
+WHOLE = (aten.silu.default, aten.gelu.default)
+# Padding is chosen by a timing, so a region's key would vary from run to run. Our kernels align their own operands.
+SETTINGS = {"shape_padding": False}
+# Beside the interpreter, nothing is gained by waiting for a C++ compiler. PyTorch's own kernels then run the rest.
+CPU_SETTINGS = {"fallback_by_default": True}
+
+
+def compile_with(
+    graph_module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    visit: Visit,
+    version: str,
+    settings: Mapping[str, Any],
+    finish: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Inductor's compilation, in which `visit` may change each graph, and `finish` may stand in for making its code.
+
+    Nothing is visited if AOTAutograd's cache has the result, so `version` must change whenever `visit` would.
+    """
+
+    def inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
+        if keywords.get("is_inference"):
+            seed_dropouts(graph)
+            visit(graph, "inference")
+        # Our ops hold their programs, so from here on the graph alone is the key to Inductor's cache.
+        with config.patch(custom_partitioner_fn=None):
+            return (finish or _finish)(graph, inputs, **keywords)
+
+    on_cpu = all(x.device.type == "cpu" for x in example_inputs if isinstance(x, Tensor))
+    patches = {**SETTINGS, **(CPU_SETTINGS if on_cpu else {}), **settings}
+    with config.patch(patches):
+        decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in WHOLE}
+        decompositions |= {} if config.fallback_random else {aten.bernoulli.p: bernoulli}
+    patches["custom_partitioner_fn"] = _Partitioner(visit, version)
+    compiled: Any = compile_fx(graph_module, example_inputs, inner, patches, decompositions)
+    return compiled
+
+
+@dataclass
+class _Partitioner(CustomPartitionerFn):
+    """It visits the backward graph too. Inductor compiles that lazily, when the step's memory is at its peak."""
+
+    visit: Visit
+    version: str
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **options: Any) -> Any:
+        seed_dropouts(gm)
+        forward, backward = partition(gm, joint_inputs, **options)
+        self.visit(forward, "forward")
+        self.visit(backward, "backward")
+        return forward, backward
+
+    def uuid(self) -> str:
+        return self.version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor also pickles its whole configuration into the key."""
+        return str, (self.version,)
+
+
+def _finish(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
+    rules = {op: select_decomp_table()[op] for op in WHOLE} | {DROPOUT: dropped}
+    patterns = PatternMatcherPass()
+
+    def decompose(match: Any, *arguments: Any, **named: Any) -> None:
+        rule = rules[match.output_node().target]
+        match.replace_by_example(lambda *values: rule(*values, **named), arguments)
+
+    for op in rules:
+        register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(decompose)
+    with V.set_fake_mode(detect_fake_mode([node.meta.get("val") for node in graph.graph.nodes])):
+        for module in graph.modules():
+            if isinstance(module, fx.GraphModule) and patterns.apply(module):
+                module.recompile()
+    return compile_fx_inner(graph, inputs, **keywords)
