@@ -17,7 +17,7 @@ from coda_agent.primitives import parse, verify
 from coda_agent.tasks import builtin_solution, load_task, meta_arguments
 
 ROOT = Path(__file__).parents[2]
-RECORDED = ROOT / "runs/recorded" / acceptance.TASK
+RECORDED = ROOT / "runs/recorded/gemma_sandwich_norm"
 # No test here needs PyTorch, which takes seconds to import.
 TORCH = """
 class cuda:
