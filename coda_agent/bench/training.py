@@ -43,7 +43,7 @@ def measure(machine: Machine) -> Tables:
     fill_caches([partial(_compile, name, layers, machine.device) for layers in (1, 0) for name in names])
     with machine.lock.exclusive():
         model, tokens = _llama(LAYERS, machine.device)
-        losses = {name: partial(_CONTENDERS[name](_sharing_parameters(model)), tokens) for name in names}
+        losses = {name: partial(_CONTENDERS[name](sharing_parameters(model)), tokens) for name in names}
         differences = _checked(model, losses)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
         steps = {name: partial(_step, loss, optimizer) for name, loss in losses.items()}
@@ -71,7 +71,7 @@ def _llama(layers: int, device: torch.device) -> tuple[Any, Tensor]:
         return model, torch.randint(config.vocab_size, (SEQUENCES, LENGTH))
 
 
-def _sharing_parameters(model: Any) -> Any:
+def sharing_parameters(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 

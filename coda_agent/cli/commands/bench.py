@@ -196,11 +196,35 @@ def estimate(
 @bench.command()
 def training(out: Out = _OUT, json: JsonFlag = False) -> None:
     """Time a 1B Llama's training step beside torch.compile, and Liger if it is installed. Needs the hf extra."""
-    if not find_spec("transformers"):
-        raise InputError("bench training needs transformers: pip install 'coda-agent[hf]'")
+    _require_transformers("training")
     from coda_agent.bench.training import measure
 
     _publish("training", lambda machine: {"tables": measure(machine)}, out, json, "transformers", "liger-kernel")
+
+
+@bench.command()
+def steps(
+    workloads: Annotated[list[str] | None, typer.Argument(metavar="[WORKLOAD]...", help="By default all.")] = None,
+    seconds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this long.")] = None,
+    out: Out = _OUT,
+    json: JsonFlag = False,
+) -> None:
+    """Time forward and backward passes of eight architectures beside torch.compile. Needs the hf extra."""
+    _require_transformers("steps")
+    from coda_agent.bench.cases import require_known
+    from coda_agent.bench.steps import WORKLOADS, measure
+
+    require_known("workload", names := workloads or list(WORKLOADS), list(WORKLOADS))
+
+    def tables(machine: "Machine") -> dict[str, Any]:
+        return {"tables": measure(names, machine, out, seconds or math.inf, warn)}
+
+    raise typer.Exit(int("Not timed" in _publish("steps", tables, out, json, "transformers")["tables"]))
+
+
+def _require_transformers(command: str) -> None:
+    if not find_spec("transformers"):
+        raise InputError(f"bench {command} needs transformers: pip install 'coda-agent[hf]'")
 
 
 @bench.command()

@@ -1,0 +1,200 @@
+"""`bench steps`: forward and backward through two layers of eight architectures, beside torch.compile."""
+
+import copy
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from coda_agent import nn
+from coda_agent.bench.check import Wrong
+from coda_agent.bench.figures import Row, Tables, cores, share_compilers
+from coda_agent.bench.lending import lend_while_compiling
+from coda_agent.bench.pool import Blame, Job, run_jobs
+from coda_agent.bench.record import Result
+from coda_agent.bench.training import sharing_parameters
+from coda_agent.compiler.runtime.timer import Run, race
+from coda_agent.evaluator.machine import Machine, find_machine
+
+LAYERS, BURST = 2, 0.15
+MOST_ERROR = 1.5  # times eager PyTorch's
+RIVAL = "torch.compile"
+_BYTES_FOR_A_WORKER = 16 * 10**9
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model_type: str
+    batch: tuple[int, ...]  # the shape of the tokens, or of the images
+    settings: Mapping[str, Any]
+
+
+def _decoder(width: int, hidden: int, queries: int, keys: int, head: int) -> dict[str, Any]:
+    """The vocabulary is small, so that the embedding's gradient takes little of the step."""
+    heads = {"num_attention_heads": queries, "num_key_value_heads": keys, "head_dim": head}
+    return {"hidden_size": width, "intermediate_size": hidden, "vocab_size": 1024, "pad_token_id": 0} | heads
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("llama-1b", "llama", (8, 2048), _decoder(2048, 8192, 32, 8, 64)),
+        Workload("llama-8b", "llama", (2, 4096), _decoder(4096, 14336, 32, 8, 128)),
+        Workload("qwen3-0.6b", "qwen3", (8, 2048), _decoder(1024, 3072, 16, 8, 128)),
+        Workload("gemma3-1b", "gemma3_text", (8, 2048), _decoder(1152, 6912, 4, 1, 256)),
+        Workload("olmo2-1b", "olmo2", (8, 2048), _decoder(2048, 8192, 16, 16, 128)),
+        Workload("gpt2", "gpt2", (16, 1024), {}),
+        Workload("bert-base", "bert", (32, 512), {}),
+        Workload("vit-base", "vit", (128, 3, 224, 224), {}),
+    )
+}
+
+
+class Stepped(Result):
+    kernels_us: float
+    peak_mib: int
+    error: float  # of its worst output or gradient, over eager PyTorch's
+
+
+def measure(names: Sequence[str], machine: Machine, out: Path, seconds: float, report: Callable[[str], None]) -> Tables:
+    start, late = time.monotonic(), Result(status="failed", note="the time limit came first")
+    found = {name: dict.fromkeys(CONTENDERS, late) for name in names}
+    jobs = [Job(WORKLOADS[name], tuple(CONTENDERS)) for name in found]
+    workers = min(cores(), torch.cuda.get_device_properties(machine.device).total_memory // _BYTES_FOR_A_WORKER)
+    for workload, results in run_jobs(jobs, _in_worker, max(1, workers), out / "workers.log", start + seconds):
+        found[workload.name] = results
+        times = ", ".join(f"{name} {result.us or result.note}" for name, result in results.items())
+        report(f"[{time.monotonic() - start:.0f} s] {workload.name}: {times}")
+    return tabulate(found)
+
+
+def tabulate(found: Mapping[str, Mapping[str, Result]]) -> Tables:
+    tables: Tables = {"Steps": [], "Speed-ups": [], "Not timed": []}
+    steps, summary, untimed = tables.values()
+    speedups: dict[str, dict[str, float]] = {}
+    for workload, results in found.items():
+        rival = results[RIVAL].us
+        for name, result in results.items():
+            row: Row = {"workload": workload, "contender": name}
+            if not (isinstance(result, Stepped) and result.us):
+                untimed.append(row | {"why": result.note})
+                continue
+            row |= {"ms": result.us / 1e3, "speed-up": rival and rival / result.us}
+            row |= {"kernels' ms": result.kernels_us / 1e3, "peak MiB": result.peak_mib}
+            steps.append(row | {"error over eager's": result.error})
+            if rival and name != RIVAL:
+                speedups.setdefault(name, {})[workload] = rival / result.us
+    for name, each in speedups.items():
+        mean, worst = geometric_mean(each.values()), min(each, key=each.__getitem__)
+        summary.append(
+            {"contender": name, "workloads": len(each), "geometric mean": mean, "worst": each[worst], "at": worst}
+        )
+    return {title: rows for title, rows in tables.items() if rows}
+
+
+def _in_worker(job: Job[Workload], blame: Blame) -> dict[str, Result]:
+    share_compilers()
+    torch.compiler.reset()
+    lend_while_compiling((machine := find_machine("cuda")).lock)
+    return race_workload(job, blame, machine)
+
+
+def race_workload(job: Job[Workload], blame: Blame, machine: Machine) -> dict[str, Result]:
+    """It has the GPU alone for the references and the race. Whoever tunes takes the lock itself."""
+    assert machine.clock
+    with machine.lock.exclusive():
+        model, batch, upstream = _drawn(job.case, machine.device)
+        wide = copy.deepcopy(model).float()
+        exact = _results(wide, batch.float() if batch.is_floating_point() else batch, upstream.float())
+        eager = _errors(_results(model, batch, upstream), exact)
+        del wide
+    steps, errors = {}, {}
+    for name in (name for name in job.contenders if name not in job.settled):
+        blame(name)
+        contender = CONTENDERS[name](sharing_parameters(model))
+        with torch.autograd.set_multithreading_enabled(False):  # only this thread can lend the lock
+            ratios = _errors(_results(contender, batch, upstream), exact) / eager
+        if not (error := ratios.max().item()) <= MOST_ERROR:
+            raise Wrong(f"an output or a gradient has {error:.2f} times the error of eager PyTorch's")
+        steps[name], errors[name] = partial(_step, contender, batch, upstream), error
+    blame(None)
+    del exact
+    results = dict(job.settled)
+    with machine.lock.exclusive():
+        for name, timing in race(steps, machine.clock, BURST, ungraphed=steps).items():
+            costs = {"kernels_us": _kernels_us(steps[name]), "peak_mib": _peak_mib(steps[name])}
+            results[name] = Stepped(status="timed", us=timing.us, spread=timing.spread, error=errors[name], **costs)
+    return results
+
+
+def _drawn(workload: Workload, device: torch.device) -> tuple[Any, Tensor, Tensor]:
+    config = AutoConfig.for_model(workload.model_type, **workload.settings, num_hidden_layers=LAYERS, use_cache=False)
+    torch.manual_seed(0)
+    with device, torch.no_grad():
+        model = AutoModel.from_config(config, dtype=torch.bfloat16).train()
+        tokens = model.main_input_name == "input_ids"
+        batch = torch.randint(1, 1024, workload.batch) if tokens else torch.randn(workload.batch).bfloat16()
+        return model, batch, torch.randn_like(model(batch).last_hidden_state)
+
+
+def _results(model: Any, batch: Tensor, upstream: Tensor) -> list[Tensor]:
+    """A compiled model gives zeros for a parameter that is not used, where a plain one gives no gradient."""
+    (hidden := model(batch).last_hidden_state).backward(upstream)
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    model.zero_grad()
+    return [hidden.detach(), *gradients]
+
+
+def _errors(found: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
+    errors = torch.stack([(got - right).norm() for got, right in zip(found, exact, strict=True)])
+    return errors.clamp_min(torch.finfo(errors.dtype).tiny)
+
+
+def _step(model: Any, batch: Tensor, upstream: Tensor) -> None:
+    model(batch).last_hidden_state.backward(upstream)
+    model.zero_grad()
+
+
+def _kernels_us(step: Run, repeats: int = 5) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profile.key_averages()) / repeats
+
+
+def _peak_mib(step: Run) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+
+def _each_layer_compiled(model: Any) -> Any:
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile(dynamic=False)
+    return model
+
+
+def _fused(model: Any) -> Any:
+    warnings.filterwarnings("error", ".*unfused")  # or PyTorch's own layers would be timed as ours
+    nn.fuse(model)
+    return model
+
+
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    RIVAL: _each_layer_compiled,
+    "nn.fuse": _fused,
+    "back end, whole model": partial(torch.compile, backend="coda", dynamic=False),
+}
