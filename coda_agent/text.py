@@ -1,6 +1,7 @@
 """Text from users and models, on its way in and out."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -33,13 +34,20 @@ def write_text(path: Path, text: str, *, if_taken: str = "", parents: bool = Fal
         raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
-def replace_text(path: Path, text: str) -> None:
-    """The file appears whole or not at all, however many processes write it or are killed. Raises OSError."""
+def replace_text(path: Path, text: str, keep: bool = False) -> None:
+    """The file appears whole or not at all, however many processes write it or are killed. Raises OSError.
+
+    With `keep`, a file that exists is left as it is.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid4().hex}.new")
     try:
         draft.write_bytes(text.encode())
-        draft.replace(path)
+        if keep:
+            with suppress(OSError):  # the file exists, or this file system has no links
+                path.hardlink_to(draft)
+        if not (keep and path.exists()):
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, repeat
 from typing import Any
@@ -97,10 +97,19 @@ class Executable(Lowered):
         """Each launch alone, over buffers that they share."""
         return [call for (call,) in self.turns([arguments])]
 
-    def turns(self, sets: Sequence[Sequence[Argument]]) -> list[list[Callable[[], None]]]:
-        """For each launch, a call of it alone on each set of arguments. All share their other buffers."""
+    def turns(
+        self, sets: Sequence[Sequence[Argument]], shared: dict[Hashable, Tensor] | None = None
+    ) -> list[list[Callable[[], None]]]:
+        """For each launch, a call of it alone on each set of arguments. All share their other buffers.
+
+        Executables of one program that are given the same `shared` also share the program's large buffers.
+        """
         runner, count = _Runner(self, sets[0], device_of(sets[0])), len(sets[0])
         slots, values = runner.on_device(runner.fill, sets[0], None)
+        for buffer, slot in self.slots.items():
+            if shared is not None and slot >= count and math.prod(buffer.shape) * buffer.dtype.itemsize >= SMALL_BYTES:
+                slots[slot] = shared.setdefault((buffer, slots[slot].shape), slots[slot])
+                values[slot] = slots[slot].data_ptr()
         filled = [
             ([*each, *slots[count:]], [*map(operator.call, runner.readers, each), *values[count:]]) for each in sets
         ]

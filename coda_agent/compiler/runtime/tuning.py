@@ -1,10 +1,11 @@
 """Times each block's candidate plans on the GPU, and remembers the fastest."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 import triton
+from torch import Tensor
 
 from coda_agent.compiler.emit.cublas import CUBLAS
 from coda_agent.compiler.lowering import Launch, candidate_plans, lower_with, lower_within_budget
@@ -12,13 +13,13 @@ from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.classes import block_class
 from coda_agent.compiler.plan.workload import Workload
+from coda_agent.compiler.runtime import choices
 from coda_agent.compiler.runtime.cold import cold_sets, copy
 from coda_agent.compiler.runtime.executable import Executable, capturing, device_of
-from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.overlaps import check_distinct
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.compiler.target import Target
-from coda_agent.compiler.toolchain import binaries, cache
+from coda_agent.compiler.toolchain import binaries
 from coda_agent.compiler.toolchain.emitted import Emitted
 from coda_agent.primitives.ir import Argument, Program
 
@@ -63,42 +64,42 @@ def _variants(
     program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]
 ) -> list[Executable]:
     """The program under every block's first plan, then under every block's second, and so on."""
-    choices = [
+    ranked = [
         [some[min(rank, len(some) - 1)] for some in candidates] for rank in range(max(map(len, candidates), default=1))
     ]
     if not target.interpreted:
-        drafts = [lower_with(program, arguments, target, dict(enumerate(plans))) for plans in choices]
+        drafts = [lower_with(program, arguments, target, dict(enumerate(plans))) for plans in ranked]
         kernels = [launch.work for draft in drafts for launch in draft.launches if isinstance(launch.work, Emitted)]
         binaries.compile_all(kernels, target)
-    return [Executable.of(lower_within_budget(program, arguments, target, plans)) for plans in choices]
+    return [Executable.of(lower_within_budget(program, arguments, target, plans)) for plans in ranked]
 
 
 def _tuned(program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]) -> list[Plan]:
     chosen = [some[0] for some in candidates]
     draft = lower_with(program, arguments, target, dict(enumerate(chosen)))
-    entries, untimed = {}, dict[int, Launch]()
+    keys, untimed = {}, dict[int, Launch]()
     for launch in draft.launches:
-        if launch.block is None or launch.block in entries:
+        if launch.block is None or launch.block in keys:
             continue
         if len(candidates[launch.block]) > 1 and (_worth_tuning(launch) or candidates[launch.block][-1].rest):
             sizes = block_class(program.blocks[launch.block], Memory(arguments))
-            key = (launch.source, candidates[launch.block], sizes, target, triton.__version__, METHOD)
-            entries[launch.block] = cache.entry("tuning", key, ".txt")
-            untimed |= {} if cache.load(entries[launch.block]) else {launch.block: launch}
+            keys[launch.block] = (launch.source, candidates[launch.block], sizes, target, triton.__version__, METHOD)
+            untimed |= {} if choices.recall(keys[launch.block]) else {launch.block: launch}
     device = device_of(arguments)
-    if untimed and not capturing(device):
+    if untimed and choices.may_time(device):
         trials = [some if index in untimed else some[:1] for index, some in enumerate(candidates)]
         variants = _variants(program, arguments, target, trials)
-        with DeviceLock.of(device).exclusive():
+        with choices.alone(device):
             # A store into an argument must happen once, so the trials get copies.
             scratch = [copy(a) if index in program.mutated else a for index, a in enumerate(arguments)]
+            shared: dict[Hashable, Tensor] = {}  # so that the outputs are held once, and not once for each plan
             for index, launch in untimed.items():
                 read = {view.buffer.argument for view in program.blocks[index].reads}
                 sets = cold_sets(scratch, launch.bytes, read, COLD_BYTES) if launch.bytes < COLD_BYTES else [scratch]
-                rivals = [_block_calls(variant, index, sets) for variant in variants[: len(candidates[index])]]
-                cache.store(entries[index], str(_fastest(rivals, Clock(device))))
-    for index, path in entries.items():
-        plan = candidates[index][int(cache.load(path) or 0)]
+                rivals = [_block_calls(variant, index, sets, shared) for variant in variants[: len(candidates[index])]]
+                choices.settle(keys[index], str(_fastest(rivals, Clock(device))))
+    for index, key in keys.items():
+        plan = candidates[index][int(choices.untimed(key, "0"))]
         if plan.backend != "cublas" or not capturing(device):  # cuBLAS cannot start up during a capture
             chosen[index] = plan
     return chosen
@@ -108,9 +109,12 @@ def _worth_tuning(launch: Launch) -> bool:
     return launch.flops >= LEAST_FLOPS or launch.bytes >= LEAST_BYTES
 
 
-def _block_calls(executable: Executable, block: int, sets: Sequence[Sequence[Argument]]) -> Sequence[Run]:
+def _block_calls(
+    executable: Executable, block: int, sets: Sequence[Sequence[Argument]], shared: dict[Hashable, Tensor]
+) -> Sequence[Run]:
     """One for each set of arguments. A block that is split takes all the launches from its first to its last."""
-    turns, own = executable.turns(sets), [at for at, launch in enumerate(executable.launches) if launch.block == block]
+    turns = executable.turns(sets, shared)
+    own = [at for at, launch in enumerate(executable.launches) if launch.block == block]
     for earlier, *_ in turns[: own[0]]:  # the block is then timed on real data, which draws more power than zeros
         earlier()
     return [partial(_call_all, calls) for calls in zip(*turns[own[0] : own[-1] + 1], strict=True)]

@@ -30,16 +30,16 @@ def read(path: Path) -> bytes:
         return b""
 
 
-def write(path: Path, text: str) -> None:
+def write(path: Path, text: str, keep: bool = False) -> None:
     try:
-        replace_text(path, text)
+        replace_text(path, text, keep)
     except OSError as error:
         advice = "set CODA_AGENT_CACHE to a folder that you can write to"
         raise MachineError(f"cannot write to the cache at {path.parent}: {error.strerror}; {advice}") from error
 
 
-def store(path: Path, text: str) -> None:
-    write(path, f"{digest(text.encode())}\n{text}")
+def store(path: Path, text: str, keep: bool = False) -> None:
+    write(path, f"{digest(text.encode())}\n{text}", keep)
 
 
 def load(path: Path) -> str | None:

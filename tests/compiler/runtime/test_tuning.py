@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 from coda_agent.compiler import Executable, Target, lower
 from coda_agent.compiler.runtime import tuning
@@ -17,7 +18,7 @@ from tests.compiler.runtime.test_cublas import matrices, source
 def test_cublas_takes_a_bare_product_if_it_is_faster_and_no_back_end_was_asked_for(
     monkeypatch, tmp_path, cublas_us, asked, chosen
 ):
-    def turns(executable, sets):
+    def turns(executable, sets, shared):
         return [[partial(clock.spend, cublas_us if each.backend == "cublas" else 10)] for each in executable.launches]
 
     clock, arguments = ScriptedClock(), matrices("meta")
@@ -28,3 +29,15 @@ def test_cublas_takes_a_bare_product_if_it_is_faster_and_no_back_end_was_asked_f
     monkeypatch.setattr(tuning.binaries, "compile_all", lambda kernels, _: [None] * len(kernels))
     executable = lower(verify(parse(source()), arguments), arguments, Target.named("sm_90"), asked, tune=True)
     assert [launch.backend for launch in executable.launches] == [chosen]
+
+
+def test_plans_that_are_timed_together_share_a_large_output():
+    arguments = [torch.randn(rows, 16) for rows in (512, 512)]
+    program = verify(parse(source(right="b.T")), arguments)
+    shared = {}
+    first, second = (lower(program, arguments, Target.of("cpu")).turns([arguments], shared) for _ in range(2))
+    (output,) = shared.values()
+    for turns in (first, second):
+        output.zero_()
+        turns[0][0]()
+        torch.testing.assert_close(output.view(512, 512), arguments[0] @ arguments[1].T)
