@@ -1,9 +1,14 @@
 """Which of a joint graph's values the backward pass should compute again, and which it should not."""
 
+import math
 import operator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch.partitioners import _size_of
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 import coda_agent.primitives.dropout  # noqa: F401 (it registers the op)
@@ -13,6 +18,18 @@ aten = torch.ops.aten
 MOST_SOURCES = 2  # tensors that one value is computed again from, or a residual stream would be added up from its start
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 _MAPS = {aten._to_copy, aten.clone, torch.ops.prims.convert_element_type, torch.ops.coda_agent.dropout}
+
+
+@dataclass
+class Uses:
+    """What the backward pass does with the values that depend on no gradient."""
+
+    read: set[fx.Node]  # by its maps
+    operands: set[fx.Node]  # of its products
+    fixed: set[fx.Node]  # another operator needs it in memory, a checkpoint has decided about it, or it is overwritten
+
+    def parts(self, node: fx.Node) -> list[fx.Node]:
+        return [] if node in self.fixed else _full_arguments(node)
 
 
 def policies(graph: fx.Graph, results: int) -> dict[fx.Node, CheckpointPolicy]:
@@ -25,74 +42,70 @@ def policies(graph: fx.Graph, results: int) -> dict[fx.Node, CheckpointPolicy]:
     for node in graph.nodes:
         if (node.op == "placeholder" and "tangents" in node.name) or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
-    read, operands, fixed = _uses(graph, backward)
-    forward = {node for node in graph.output_node().args[0][:results] if isinstance(node, fx.Node)}  # type: ignore[index, union-attr]
-    for node in reversed(graph.nodes):
-        if node in forward:
-            forward.update(node.all_input_nodes)
-        elif node in read:  # a factor of a derivative, which reads the forward pass's values in its turn
-            read.update(_full_arguments(node))
-    held = {_origin(node) for node in read & forward} - fixed
+    nodes, uses = [node for node in graph.nodes if node not in backward], _uses(graph, backward)
+    held = _held(nodes, uses, tree_leaves(graph.output_node().args)[:results])
     found: dict[fx.Node, CheckpointPolicy] = {}
     sources: dict[fx.Node, frozenset[fx.Node]] = {}  # for each value, the tensors that maps make it of
     derived: set[fx.Node] = set()
-    for node in graph.nodes:
-        if node in backward:
-            continue
-        parts = _full_arguments(node) if node not in fixed else []
-        own = sources[node] = frozenset().union(*(sources[part] for part in parts)) if parts else frozenset([node])
-        if parts and own <= held and len(own) <= MOST_SOURCES:
+    for node in nodes:
+        own = frozenset[fx.Node]().union(*(sources[part] for part in uses.parts(node)))
+        if 0 < len(own) <= MOST_SOURCES and all(source in held for source in own):
             derived.add(node)
-        elif node in held or len(own) > MOST_SOURCES:
-            sources[node] = frozenset([node])
-            if node in held and len(own) > 1:
-                found[_last_join(node)] = CheckpointPolicy.MUST_SAVE
-    pending = [node for node in (*read, *operands) if node in derived]
+        elif node in held or not 0 < len(own) <= MOST_SOURCES:
+            found |= {held[node]: CheckpointPolicy.MUST_SAVE} if node in held and len(own) > 1 else {}
+            own = frozenset([node])
+        sources[node] = own
+    pending = [node for node in (*uses.read, *uses.operands) if node in derived]
     while pending:
         if (node := pending.pop()) not in found:
             found[node] = CheckpointPolicy.PREFER_RECOMPUTE
-            pending += [part for part in _full_arguments(node) if part in derived]
+            pending += [part for part in uses.parts(node) if part in derived]
     return found
 
 
-def _uses(graph: fx.Graph, backward: set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node], set[fx.Node]]:
-    """The values that the backward pass's maps read, those that its products do, and those that are not ours to tag.
-
-    The last are what another operator needs in memory, what a checkpoint has decided about, and inputs that change.
-    """
-    read: set[fx.Node] = set()
-    operands: set[fx.Node] = set()
-    fixed = {node for node in graph.nodes if node.meta.get("recompute") is not None}
+def _uses(graph: fx.Graph, backward: set[fx.Node]) -> Uses:
+    uses = Uses(set(), set(), {node for node in graph.nodes if node.meta.get("recompute") is not None})
+    tagged = set(uses.fixed)
     for node in graph.nodes:
-        if node.op == "output" or not (node in backward or node.target is aten.copy_.default or node in fixed):
-            continue
         arguments = [argument for argument in node.all_input_nodes if argument not in backward and _rank(argument)]
+        views = [view for argument in arguments for view in _views_down_from(argument)]
         if node in backward and _is_map(node):
-            read.update(set(arguments).intersection(_full_arguments(node)))
+            uses.read.update(set(arguments).intersection(_full_arguments(node)))
         elif node in backward and _packet(node) in _PRODUCTS:
-            operands.update(arguments)
-        else:
-            fixed.update(view for argument in arguments for view in _views_down_from(argument))
-    return read, operands, fixed
+            uses.operands.update(views)
+        elif node.op != "output" and (node in backward or node in tagged or node.target is aten.copy_.default):
+            uses.fixed.update(views)
+    return uses
 
 
-def _origin(node: fx.Node) -> fx.Node:
-    """What is as good to save: the value beneath any views, widening casts and arithmetic with one number a row."""
-    while len(parts := _full_arguments(node)) == 1:
-        value, part = node.meta["val"], parts[0].meta["val"]
-        others = [other.meta["val"] for other in node.all_input_nodes if other is not parts[0] and _rank(other)]
-        by_row = any(isinstance(other.shape[-1], int) and other.shape[-1] == 1 for other in others)
-        widened = _packet(node) in _MAPS and not others and part.dtype.itemsize <= value.dtype.itemsize
-        if not (_is_view(node) or widened or (by_row and part.dtype == value.dtype)):
-            break
-        node = parts[0]
-    return node
+def _held(nodes: list[fx.Node], uses: Uses, results: list[Any]) -> dict[fx.Node, fx.Node]:
+    """The tensors that the backward pass's maps cannot do without, each with the start of its line.
+
+    A value's *line* is every tensor of which it is a function, with no other tensor of that size. Where the maps read
+    several values whose lines begin alike, one from the common part serves for all.
+    """
+    forward, read = set(results), set(uses.read)
+    for node in reversed(nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
+        elif node in read:  # a factor of a derivative, which in its turn reads the forward pass's values
+            read.update(uses.parts(node))
+    lines: dict[fx.Node, list[fx.Node]] = {}
+    common: dict[fx.Node, list[fx.Node]] = {}
+    for node in nodes:
+        line = lines[node] = [*_shared([lines[part] for part in uses.parts(node)]), node]
+        if node in read and node in forward:
+            common[line[0]] = _shared([line, common.get(line[0], line)])
+    stored = {*uses.operands, *results}
+
+    def cost(node: fx.Node) -> tuple[float, bool]:
+        return _size_of(node) if _rank(node) else math.inf, node not in stored
+
+    return {best: start for start, line in common.items() if (best := min(line, key=cost)) not in uses.fixed}
 
 
-def _last_join(node: fx.Node) -> fx.Node:
-    while len(parts := _full_arguments(node)) == 1:
-        node = parts[0]
-    return node
+def _shared(lines: list[list[fx.Node]]) -> list[fx.Node]:
+    return [first for first, *others in zip(*lines, strict=False) if all(other is first for other in others)]
 
 
 def _views_down_from(node: fx.Node) -> list[fx.Node]:
