@@ -232,6 +232,10 @@ class Builder:
         node = Node(ir.REDUCED, (), Vector(statistic.kind, (*shape, *statistic.shape), after), reduction, self.line)
         return self._nodes.setdefault((statistic, reduction.axis, reduction.operands, reduction.span), node)
 
+    @property
+    def statistics(self) -> list[Node]:
+        return [node for node in self._nodes.values() if node.op is ir.REDUCED]
+
     def reduced_groups(self, statistic: ir.Statistic, operands: Sequence[Node], span: int) -> Node:
         value, *payload = operands
         assert isinstance(value.type, Tile) and value.type.width is not None

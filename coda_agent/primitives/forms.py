@@ -16,9 +16,9 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 
 MAX_PARTS = 200
 
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negate")  # whose meanings take formulas too
+ARITHMETIC = ("add", "subtract", "multiply", "divide", "negate")  # whose meanings take formulas too
 _ON_INTEGERS = {"quotient": FloorDiv, "minimum": Min, "maximum": Max}  # PyTorch's, which take only what they can order
-_FOLDS: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
+FOLDS: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     sympy.Add: torch.add,
     sympy.Mul: torch.mul,
     sympy.Pow: torch.pow,
@@ -27,7 +27,7 @@ _FOLDS: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     Min: torch.minimum,
     Max: torch.maximum,
 }
-_TAKE_CONDITIONS = {"where": 1, "both": 2, "either": 2, "invert": 1}  # how many of their first operands
+TAKE_CONDITIONS = {"where": 1, "both": 2, "either": 2, "invert": 1}  # how many of their first operands
 
 
 class Opaque(sympy.Function):
@@ -44,7 +44,7 @@ def _opaque(name: str, meaning: Callable[..., Tensor], whole: bool) -> Any:
 def applied(name: str, meaning: Callable[..., Tensor], operands: Sequence[sympy.Expr], whole: bool) -> sympy.Expr:
     """The formula of a map's result, which is `whole` if it is an integer or a condition."""
     odd = any(x.is_finite is False or x is sympy.nan for x in operands) or (name == "divide" and operands[1].is_zero)
-    if name in _ARITHMETIC and not odd:
+    if name in ARITHMETIC and not odd:
         return meaning(*operands)
     if name in _ON_INTEGERS and all(operand.is_integer for operand in operands):
         return _ON_INTEGERS[name](*operands)
@@ -74,10 +74,10 @@ def evaluate(formula: sympy.Expr, sizes: Mapping[str, Tensor]) -> tuple[Tensor, 
             return blank + (sizes[part.name] if part.is_Symbol else float(part if part.is_comparable else "nan"))
         operands = list(map(value, part.args))
         if isinstance(part, Opaque):
-            conditions = _TAKE_CONDITIONS.get(type(part).__name__, 0)
+            conditions = TAKE_CONDITIONS.get(type(part).__name__, 0)
             result = part.meaning(*(x != 0 for x in operands[:conditions]), *operands[conditions:]).double()
         else:
-            result = functools.reduce(next(fold for kind, fold in _FOLDS.items() if isinstance(part, kind)), operands)
+            result = functools.reduce(next(fold for kind, fold in FOLDS.items() if isinstance(part, kind)), operands)
         turns.extend(turn.double().nan_to_num(3.0) for turn in _turns(part, operands, result))
         return result
 

@@ -19,14 +19,16 @@ def group_count(width: int, span: int) -> int:
 def of_groups(statistic: Statistic, span: int, tiles: Sequence[Tensor]) -> Tensor:
     """The statistic of every `span` columns, and then of any that are left."""
     tiles = torch.broadcast_tensors(*tiles)
-    whole, left = divmod(tiles[0].shape[1], span)
-    results = statistic.meaning(*(tile[:, : whole * span].unflatten(1, (whole, span)) for tile in tiles))
+    whole, left = tiles[0].shape[1] // span, tiles[0].shape[1] % span
+    filled = [tile[:, : whole * span] for tile in tiles] if left else tiles
+    results = statistic.meaning(*(tile.unflatten(1, (whole, span)) for tile in filled))
     return torch.cat([results, statistic.meaning(*(tile[:, None, -left:] for tile in tiles))], 1) if left else results
 
 
 def over_groups(statistic: Tensor, span: int, width: int) -> Tensor:
     """Each group's entry in all of that group's columns."""
-    return statistic[:, torch.arange(width, device=statistic.device) // span]
+    spread = statistic[:, :, None].expand(-1, -1, width if statistic.shape[1] == 1 else span).flatten(1)
+    return spread if spread.shape[1] == width else spread[:, :width]
 
 
 def _group(*arguments: Any) -> Tensor:

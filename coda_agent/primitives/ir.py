@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import sympy
 import torch
 
-from coda_agent.primitives.sizes import span, within
+from coda_agent.primitives.sizes import from_torch, span, within
 
 Kind = Literal["float", "int", "bool"]
 Shape = tuple[int, ...]
@@ -83,6 +83,11 @@ class View:
     def dtype(self) -> torch.dtype:
         return self.buffer.dtype
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it shows all of its buffer, in order."""
+        return all(step == "reshape" for step, _ in self.steps)
+
     def then(self, step: str, *arguments: Any) -> View:
         getattr(torch.ops.aten, step)(torch.empty(self.shape, device="meta"), *arguments)  # raises if there is none
         shape = _shape_after(self.shape, step, *arguments)
@@ -127,6 +132,15 @@ class Described:
     dtype: torch.dtype
     shape: Shape
     quantization: Quantization | None = None
+
+
+def described(argument: Any) -> Any:
+    """An argument as the verifier takes it. Its sizes may be PyTorch's symbols. A quantized weight counts as plain."""
+    if isinstance(argument, torch.Tensor):
+        return Described(argument.dtype, tuple(map(from_torch, argument.shape)))
+    if isinstance(argument, torch.SymFloat):
+        return 0.0 if argument.node.hint is None else argument.node.hint
+    return from_torch(argument)
 
 
 @dataclass(frozen=True)
@@ -367,6 +381,9 @@ class Program:
     checks: tuple[IndexCheck, ...]
     guards: tuple[Guard, ...] = ()
     branches: tuple[tuple[sympy.Expr, int], ...] = ()  # formulas of symbolic sizes that have several forms, with lines
+    statistics: tuple[
+        Node, ...
+    ] = ()  # the REDUCED nodes of its blocks, in the order in which the program asks for them
 
     @property
     def passes(self) -> int:

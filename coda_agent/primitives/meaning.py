@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,22 +31,21 @@ def meaning(
 
     Stores and casts to a float dtype round only if `rounded` is true or holds that dtype. A cast to fp8 always does.
     """
-    machine = _Machine(arguments, rounded, dtype, watch)
+    machine = Machine(arguments, rounded, dtype, watch)
     with torch.no_grad():
         check_guards(program, arguments)
         for block in program.blocks:
-            for stage in stages(block):
-                machine.run(stage)
+            machine.run(block)
         for check in program.checks:
             check_indices(check, machine.read(check.indices))
-        outputs = [machine.read(view) for view in program.outputs]
+        outputs = [machine.read(view).detach() for view in program.outputs]
     return tuple(t if t.is_floating_point() else t.to(v.dtype) for t, v in zip(outputs, program.outputs, strict=True))
 
 
 def check_guards(program: Program, arguments: Sequence[Argument]) -> None:
     numbers = [0 if isinstance(argument, Tensor) else argument for argument in arguments]  # so it stays on the CPU
     for guard in program.guards:
-        if not _Machine(numbers, False, torch.float64).vector(guard.condition):
+        if not Machine(numbers, False, torch.float64).vector(guard.condition):
             raise guard.error()
 
 
@@ -60,7 +60,9 @@ def check_indices(check: IndexCheck, indices: Tensor) -> None:
         raise IndexError(f"index {indices[bad][0].item()} is out of range for size {check.bound} (line {check.line})")
 
 
-class _Machine:
+class Machine:
+    """Runs a program's blocks on whole tensors."""
+
     def __init__(
         self,
         arguments: Sequence[Argument],
@@ -76,18 +78,25 @@ class _Machine:
         self.vectors: dict[Node, Tensor] = {}
         self.reduced: dict[Reduction, Tensor] = {}
 
+    def sizes(self, sizes: Any) -> Any:
+        """A size, or anything that holds sizes, as PyTorch is to get it."""
+        return sizes
+
+    def seen(self, view: View, tensor: Tensor) -> Tensor:
+        return replace(view, steps=self.sizes(view.steps)).of(tensor)
+
     def read(self, view: View) -> Tensor:
         buffer = view.buffer
         if buffer not in self.memory:
             exact = self.dtypes[ir.kind_of(buffer.dtype)]
             if buffer.argument is not None:
-                self.memory[buffer] = torch.as_tensor(self.arguments[buffer.argument]).detach().to(exact)
+                self.memory[buffer] = torch.as_tensor(self.arguments[buffer.argument]).to(exact)
             elif buffer.computed:
                 self.memory[buffer] = self.vector(buffer.computed)
             else:
                 blank = math.nan if exact.is_floating_point else 0
-                self.memory[buffer] = torch.full(buffer.shape, blank, dtype=exact, device=self.device)
-        return view.of(self.memory[buffer])
+                self.memory[buffer] = torch.full(self.sizes(buffer.shape), blank, dtype=exact, device=self.device)
+        return self.seen(view, self.memory[buffer])
 
     def vector(self, root: Node) -> Tensor:
         stack = [root]
@@ -105,24 +114,26 @@ class _Machine:
         return self.vectors[root]
 
     def run(self, block: Block) -> None:
-        nodes = list(ir.walk(block.results))
-        uses = Counter([operand for node in nodes for operand in node.operands] + block.results)
+        uses = Counter([operand for node in ir.walk(block.results) for operand in node.operands] + block.results)
         values: dict[Node, Tensor] = {}
-        for node in nodes:
-            values[node] = self.value(node, [values[operand] for operand in node.operands], block)
-            for operand in node.operands:
-                uses[operand] -= 1
-                if not uses[operand]:
-                    del values[operand]  # a tile here is the whole matrix, in fp64
-        for reduction in block.reductions:
-            statistic = self.watched(reduction.statistic, reduction.line or reduction.value.line)
-            tiles = [values[node].expand(block.rows, -1) for node in reduction.operands]
-            if reduction.axis == "group":
-                self.reduced[reduction] = of_groups(statistic, reduction.span, tiles)
-            else:
-                self.reduced[reduction] = statistic.meaning(*(t.T if reduction.axis == "column" else t for t in tiles))
-        for store in block.stores:
-            self.write(store, values[store.value].expand(store.target.shape))
+        for stage in stages(block):
+            for node in list(ir.walk(stage.results, values.__contains__)):
+                values[node] = self.value(node, [values[operand] for operand in node.operands], block)
+                for operand in node.operands:
+                    uses[operand] -= 1
+                    if not uses[operand]:
+                        del values[operand]  # a tile here is the whole matrix
+            for reduction in stage.reductions:
+                tiles = [values[node].expand(self.sizes(block.rows), -1) for node in reduction.operands]
+                self.reduced[reduction] = self.reduce(reduction, tiles, block)
+            for store in stage.stores:
+                self.write(store, values[store.value].expand(self.sizes(store.target.shape)))
+
+    def reduce(self, reduction: Reduction, tiles: Sequence[Tensor], block: Block) -> Tensor:
+        statistic = self.watched(reduction.statistic, reduction.line or reduction.value.line)
+        if reduction.axis == "group":
+            return of_groups(statistic, self.sizes(reduction.span), tiles)
+        return statistic.meaning(*(tile.T if reduction.axis == "column" else tile for tile in tiles))
 
     def watched(self, statistic: ir.Statistic, line: int) -> ir.Statistic:
         def meaning(*given: Tensor) -> Tensor:
@@ -148,26 +159,26 @@ class _Machine:
 
     def write(self, store: Store, value: Tensor) -> None:
         buffer, value = store.target.buffer, self.cast(value, store.target.dtype)
-        if all(step == "reshape" for step, _ in store.target.steps):
-            self.memory[buffer] = value.reshape(buffer.shape)
-            return
-        places = torch.arange(math.prod(buffer.shape), device=self.device).view(buffer.shape)
-        whole = self.read(View(buffer, buffer.shape)).flatten()
-        self.memory[buffer] = whole.index_put((store.target.of(places),), value).view(buffer.shape)
+        if store.target.is_whole:
+            self.memory[buffer] = value.reshape(self.sizes(buffer.shape))
+        else:
+            self.memory[buffer] = _with_part(
+                self.read(View(buffer, buffer.shape)), self.sizes(store.target.steps), value
+            )
 
     def cast(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         rounds = dtype in self.rounded or not dtype.is_floating_point
         return (value.to(dtype) if rounds else value).to(self.dtypes[ir.kind_of(dtype)])
 
     def value(self, node: Node, operands: list[Tensor], block: Block | None) -> Tensor:
-        op, attribute = node.op, node.attribute
+        op, attribute, width = node.op, self.sizes(node.attribute), self.sizes(node.width or 0)
         if op in (ir.CONSTANT, ir.SIZE, ir.SCALAR_ARGUMENT):
             number = self.arguments[attribute] if op is ir.SCALAR_ARGUMENT else attribute
             return torch.tensor(number, dtype=self.dtypes[node.kind], device=self.device)
         if op is ir.REDUCED:
             statistic = self.watched(attribute.statistic, node.line)
             finished = statistic.meaning(*map(torch.flatten, operands)) if operands else None
-            return (self.reduced[attribute] if finished is None else finished).reshape(node.shape)
+            return (self.reduced[attribute] if finished is None else finished).reshape(self.sizes(node.shape))
         if op is ROW:
             return self.vector(attribute).reshape(-1, 1)
         if op is ir.LOAD and operands:
@@ -177,20 +188,33 @@ class _Machine:
         if op in (ir.READ, ir.LOAD):
             return self.read(attribute)
         if op is ir.LOAD_GROUPS:
-            return over_groups(self.read(attribute), node.span, node.width or 0)
+            return over_groups(self.read(attribute), self.sizes(node.span), width)
         if op is ir.COLUMN_INDEX:
-            return torch.arange(node.width or 0, device=self.device)[None]
+            return torch.arange(width, device=self.device)[None]
         if op is ir.ROW_INDEX and block:
-            return torch.arange(block.rows, device=self.device)[:, None]
+            return torch.arange(self.sizes(block.rows), device=self.device)[:, None]
         if op is ir.ACCUMULATOR and block:
-            return block.mainloop.meaning(self, attribute).reshape(block.rows, block.width)
+            return block.mainloop.meaning(self, attribute).reshape(self.sizes((block.rows, block.width)))
         if op is GROUP:
             return of_groups(self.watched(attribute[0], node.line), attribute[1], operands)
         if op is CAST:
             return self.cast(operands[0], attribute)
         if op.elementwise and isinstance(node.type, Tile) and node.width is not None:
-            operands = [repeat_to(x, node.width) if x.ndim and x.shape[1] > 1 else x for x in operands]
+            operands = [repeat_to(x, width) if x.ndim and x.shape[1] > 1 else x for x in operands]
         if self.watch and op.elementwise:
             self.watch(node, operands)
         assert op.meaning
         return op.meaning(*operands, *([] if attribute is None else [attribute]))
+
+
+def _with_part(whole: Tensor, steps: Sequence[tuple[str, tuple[Any, ...]]], value: Tensor) -> Tensor:
+    """A copy of the tensor, with `value` where these steps of a view lead."""
+    if not steps:
+        return value
+    (step, arguments), *rest = steps
+    part = _with_part(getattr(torch.ops.aten, step)(whole, *arguments), rest, value)
+    if step == "reshape":
+        return part.reshape(whole.shape)
+    if step == "permute":
+        return part.movedim(tuple(range(whole.ndim)), tuple(arguments[0]))
+    return getattr(torch.ops.aten, f"{step}_scatter")(whole, part, *arguments)

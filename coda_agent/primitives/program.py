@@ -51,7 +51,9 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
         except Misuse as misuse:
             raise syntax.error_at(misuse.culprit.line, misuse.cause, misuse.hint) from None
     _check_vector_reads(blocks, list(vectors), syntax)
-    return Program(blocks, tuple(outputs), tuple(build.checks), tuple(build.guards), tuple(build.branches.items()))
+    checks, guards, branches = tuple(build.checks), tuple(build.guards), tuple(build.branches.items())
+    statistics = tuple(node for node in build.statistics if node in vectors and node.attribute.axis != "vector")
+    return Program(blocks, tuple(outputs), checks, guards, branches, statistics)
 
 
 def _check_overlaps(block: Block, syntax: Syntax) -> None:

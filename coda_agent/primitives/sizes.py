@@ -11,7 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
+import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+
+_TYPICAL_SIZE = 1024  # stands in for one that depends on data
 
 
 class Size(int):
@@ -40,6 +43,13 @@ def named(name: str, value: int) -> Size:
 def sized(value: int, formula: sympy.Expr) -> int:
     """A plain number, if the formula has come to one."""
     return Size(value, formula) if formula.free_symbols else int(value)
+
+
+def from_torch(size: int | torch.SymInt) -> int:
+    """One of PyTorch's sizes as ours, in PyTorch's symbols."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return sized(_TYPICAL_SIZE if size.node.hint is None else size.node.hint, size.node.expr)
 
 
 def formula_of(number: float) -> sympy.Expr:

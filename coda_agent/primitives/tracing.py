@@ -1,6 +1,6 @@
 """Runs PyTorch code on tensors whose sizes are symbolic, to learn the formulas of its results and what it requires."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -37,6 +38,35 @@ def symbolic_kernels() -> Iterator[None]:
     """
     with enable_python_dispatcher(), _Composites():
         yield
+
+
+def backward_graph(
+    differentiate: Callable[[Sequence[Any]], tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]],
+    arguments: Sequence[Any],
+    first_saved: int,
+) -> torch.fx.GraphModule:
+    """A graph of the gradients alone, which reads the saved values from its arguments instead of computing them.
+
+    `differentiate` gives the gradients, and the saved values as its own forward pass computed them.
+    """
+    counts = []
+
+    def joint(*values: Any) -> list[torch.Tensor]:
+        gradients, saved = differentiate(values)
+        counts.append(len(gradients))
+        return [*gradients, *saved]
+
+    module = make_fx(joint)(*arguments)
+    graph = module.graph
+    results: Any = graph.output_node().args[0]
+    graph.output_node().args = (tuple(results[: counts[0]]),)
+    given = graph.find_nodes(op="placeholder")[first_saved:]
+    for recomputed, placeholder in zip(results[counts[0] :], given, strict=False):
+        recomputed.replace_all_uses_with(placeholder)
+    graph.eliminate_dead_code()
+    graph.set_codegen(torch.fx.graph.CodeGen())  # plain positional arguments, with nothing to flatten at each call
+    module.recompile()
+    return module
 
 
 class Symbols:

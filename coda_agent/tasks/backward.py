@@ -1,7 +1,6 @@
 """A backward task, derived from the forward reference by autograd."""
 
 import ast
-import itertools
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from typing import Any
 import sympy
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from coda_agent.primitives.sizes import named, spell
@@ -75,18 +73,9 @@ class Backward:
 
     def graph(self, arguments: Sequence[Any]) -> Callable[..., Tensors]:
         """As `traced`, but anew, and on the arguments as they are: tensors with no memory, maybe of symbolic sizes."""
-        module = make_fx(lambda *values: list(itertools.chain(*self.differentiate(values))))(*arguments)
-        graph = module.graph
-        results: Any = graph.output_node().args[0]
-        count = len(self.gradients)
-        graph.output_node().args = (tuple(results[:count]),)
-        given = graph.find_nodes(op="placeholder")[len(self.declared) :]
-        for recomputed, placeholder in zip(results[count:], given, strict=False):
-            recomputed.replace_all_uses_with(placeholder)
-        graph.eliminate_dead_code()
-        graph.set_codegen(torch.fx.graph.CodeGen())  # plain positional arguments, with nothing to flatten at each call
-        module.recompile()
-        return module
+        from coda_agent.primitives.tracing import backward_graph  # here, since it takes a second to import
+
+        return backward_graph(self.differentiate, arguments, len(self.declared))
 
     def inputs(self, sizes: Sizes) -> tuple[TensorInput, ...]:
         """The inputs that follow the declared ones, with the size expressions that a symbolic trace gives them."""

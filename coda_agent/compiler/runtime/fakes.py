@@ -8,21 +8,19 @@ from torch import Tensor
 
 from coda_agent.primitives import Syntax, verify
 from coda_agent.primitives.forms import Opaque
-from coda_agent.primitives.ir import Described, Program
-from coda_agent.primitives.sizes import Size, sized
-
-_TYPICAL_SIZE = 1024  # stands in for one that depends on data
+from coda_agent.primitives.ir import Program, described
+from coda_agent.primitives.saving import saving
+from coda_agent.primitives.sizes import Size
 
 
 def verified(syntax: Syntax, arguments: Sequence[Any]) -> Program:
-    described = [Described(x.dtype, tuple(map(_ours, x.shape))) if isinstance(x, Tensor) else x for x in arguments]
-    return verify(syntax, described)
+    return verify(syntax, list(map(described, arguments)))
 
 
-def empty_outputs(syntax: Syntax, arguments: Sequence[Any]) -> list[Tensor]:
+def empty_outputs(syntax: Syntax, arguments: Sequence[Any], saved: Sequence[str] = ()) -> list[Tensor]:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     traced: Any = next((size for x in tensors for size in x.shape if isinstance(size, torch.SymInt)), None)
-    outputs = verified(syntax, arguments).outputs
+    outputs = saving(verified(syntax, arguments), saved).outputs
 
     def theirs(size: int) -> Any:
         if traced is None or not isinstance(size, Size):
@@ -34,9 +32,3 @@ def empty_outputs(syntax: Syntax, arguments: Sequence[Any]) -> list[Tensor]:
         return traced.node.shape_env.create_symintnode(size.formula, hint=None)
 
     return [tensors[0].new_empty(list(map(theirs, view.shape)), dtype=view.dtype) for view in outputs]
-
-
-def _ours(size: int | torch.SymInt) -> int:
-    if not isinstance(size, torch.SymInt):
-        return size
-    return sized(_TYPICAL_SIZE if size.node.hint is None else size.node.hint, size.node.expr)
