@@ -1,8 +1,11 @@
 """Limits on tokens, money and the context window. Each request is capped, beforehand, at what is left."""
 
+import math
+import operator
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from coda_agent.agent.author import Author, terms_of
 from coda_agent.agent.stopping import Stop
@@ -13,28 +16,44 @@ DEFAULT_REPLY_TOKENS = 32_000
 SHORTEST_USEFUL_REPLY = 256
 
 
-class Purse:
-    """Dollars that several runs share, from any thread."""
+class Amount(NamedTuple):
+    dollars: float
+    tokens: float
+    turns: float
 
-    def __init__(self, dollars: float) -> None:
-        self.left = dollars
+    @staticmethod
+    def used_by(record: Record) -> "Amount":
+        return Amount(spent(record), record.tokens, record.rounds)
+
+    def less(self, other: "Amount") -> "Amount":
+        return Amount(*map(operator.sub, self, other))
+
+
+class Purse:
+    """Dollars, tokens and turns that several runs share, from any thread."""
+
+    def __init__(self, dollars: float = math.inf, tokens: float = math.inf, turns: float = math.inf) -> None:
+        self.left = Amount(dollars, tokens, turns)
         self._lent = 0
         self._changed = threading.Condition()
 
     @contextmanager
-    def lend(self, record: Record, most: float) -> Iterator[float]:
-        """Set aside up to `most` for one round of a run; then charge what its record shows that it spent."""
+    def lend(self, record: Record, most: Amount) -> Iterator[Callable[[], Amount]]:
+        """Set aside up to `most` for one round of a run; then charge what its record shows that it used.
+
+        Gives a function for what is left of the loan.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: self.left >= most or not self._lent)
-            loan = max(0.0, min(most, self.left))
-            self.left -= loan
+            self._changed.wait_for(lambda: min(self.left.less(most)) >= 0 or not self._lent)
+            loan = Amount(*(max(0, min(pair)) for pair in zip(most, self.left, strict=True)))
+            self.left = self.left.less(loan)
             self._lent += 1
-        before = spent(record)
+        before = Amount.used_by(record)
         try:
-            yield loan
+            yield lambda: loan.less(Amount.used_by(record).less(before))
         finally:
             with self._changed:
-                self.left += loan - (spent(record) - before)
+                self.left = self.left.less(Amount.used_by(record).less(before).less(loan))
                 self._lent -= 1
                 self._changed.notify_all()
 
@@ -85,7 +104,7 @@ def reply_limit(record: Record, author: Author, sent: int, purse: Purse | None) 
 
     The function raises Stop if a limit leaves too few.
     """
-    settings, before = record.settings, spent(record)
+    settings = record.settings
     wanted = settings.reply_tokens or DEFAULT_REPLY_TOKENS
     enough = min(wanted, SHORTEST_USEFUL_REPLY)
     wanted = min(wanted, max(settings.context_tokens - sent, enough))  # `sent` is a high guess, so this may still fit
@@ -106,7 +125,7 @@ def reply_limit(record: Record, author: Author, sent: int, purse: Purse | None) 
             return most
         return int(most * (dollars - reading) / (whole - reading)) if dollars > reading else 0
 
-    def limit(loan: float | None) -> int:
+    def limit(loan: Amount | None) -> int:
         most = wanted
         if settings.max_tokens is not None:
             most = min(most, (settings.max_tokens - record.tokens) // settings.samples - sent)
@@ -114,9 +133,20 @@ def reply_limit(record: Record, author: Author, sent: int, purse: Purse | None) 
                 raise Stop("max_tokens", f"another turn could pass --max-tokens {settings.max_tokens}")
         if settings.max_cost is not None and (most := affordable(most, settings.max_cost - spent(record))) < enough:
             raise Stop("max_cost", f"another turn could pass --max-cost {settings.max_cost:g}")
-        if loan is not None and (most := affordable(most, loan - (spent(record) - before))) < enough:
-            raise Stop("shared_cap", "another turn could pass the shared spending cap")
+        if loan is not None:
+            most = min(most, int(loan.tokens) // settings.samples - sent)
+            most = affordable(most, loan.dollars) if shares_cost and most >= enough else most
+            if most < enough:
+                raise Stop("shared_cap", "another turn could pass the shared spending cap")
         return most
 
-    with purse.lend(record, worst_cost(limit(None))) if purse else nullcontext() as loan:
-        yield lambda: limit(loan)
+    if purse is None:
+        yield lambda: limit(None)
+        return
+    shares_cost, most = purse.left.dollars < math.inf, limit(None)
+    with purse.lend(
+        record, Amount(worst_cost(most) if shares_cost else 0, settings.samples * (sent + most), 1)
+    ) as loan:
+        if loan().turns < 1:
+            raise Stop("shared_cap", "none of the shared turns are left")
+        yield lambda: limit(loan())

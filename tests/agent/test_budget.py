@@ -22,7 +22,18 @@ def test_runs_in_parallel_stay_under_a_shared_cap_and_use_most_of_it(tmp_path):
     spent = sum(record.cost for record in records)
     assert {record.ending.reason for record in records} == {"shared_cap"}
     assert 0.9 < spent <= 1
-    assert purse.left == pytest.approx(1 - spent)
+    assert purse.left.dollars == pytest.approx(1 - spent)
+
+
+@pytest.mark.parametrize(("limit", "used"), [({"tokens": 200_000}, "tokens"), ({"turns": 7}, "rounds")])
+def test_runs_in_parallel_share_tokens_or_turns_with_no_price_known(tmp_path, limit, used):
+    purse, (cap,) = Purse(**limit), limit.values()
+
+    def run(name):
+        return finished_run(tmp_path / name, Scripted(*[greedy] * 50), purse=purse, turns=50)
+
+    with ThreadPoolExecutor() as pool:
+        assert 0.9 * cap < sum(getattr(record, used) for record in pool.map(run, "abcd")) <= cap
 
 
 def test_samples_share_what_is_left(tmp_path):

@@ -3,12 +3,12 @@
 import math
 import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
 
 from coda_agent.agent.author import Progress
-from coda_agent.agent.budget import Purse, require_price, spent
+from coda_agent.agent.budget import Amount, Purse, require_price
 from coda_agent.agent.loop import solve
 from coda_agent.agent.stopping import Stop
 from coda_agent.agent.suite.jobs import Job
@@ -28,12 +28,14 @@ def sweep(
     *,
     at_once: int = 8,
     max_cost: float | None = None,
+    max_tokens: int | None = None,
+    max_turns: int | None = None,
     progress: Progress = lambda line: None,
 ) -> int:
-    """Do what is missing of the jobs, and return how many were done before. `max_cost` counts earlier calls too."""
+    """Do what is missing of the jobs, in order. Returns how many were done before. Limits count earlier calls too."""
     for job in jobs:
         job.read()
-    shared = _Sweep(evaluate, None if max_cost is None else _purse(jobs, max_cost), progress)
+    shared = _Sweep(evaluate, _purse(jobs, max_cost, max_tokens, max_turns), progress)
     missing = [job for job in jobs if not job.done]
     before = len(jobs) - len(missing)
     progress(f"{len(jobs)} runs: {before} done before, {len(missing)} to do")
@@ -49,12 +51,15 @@ def sweep(
     return before
 
 
-def _purse(jobs: Sequence[Job], max_cost: float) -> Purse:
-    if not 0 <= max_cost < math.inf:
-        raise InputError(f"--max-cost {max_cost} is not a number of dollars")
-    for job in jobs:
-        require_price(job.author, job.settings)
-    return Purse(max_cost - sum(spent(job.record) for job in jobs if job.record))
+def _purse(jobs: Sequence[Job], max_cost: float | None, *others: int | None) -> Purse | None:
+    if max_cost is not None:
+        if not 0 <= max_cost < math.inf:
+            raise InputError(f"--max-cost {max_cost} is not a number of dollars")
+        for job in jobs:
+            require_price(job.author, job.settings)
+    limits = Amount(*(math.inf if limit is None else limit for limit in (max_cost, *others)))
+    used = (Amount.used_by(job.record) for job in jobs if job.record)
+    return Purse(*reduce(Amount.less, used, limits)) if min(limits) < math.inf else None
 
 
 class _Sweep:
