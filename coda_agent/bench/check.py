@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from coda_agent.errors import CodaError
-from coda_agent.evaluator.rule import ROUNDING_LIMITS, roundoff
 from coda_agent.primitives import Argument
+from coda_agent.primitives.comparison import ROUNDING_LIMITS, roundoff
 from coda_agent.quantized.tensor import dequantized
 from coda_agent.tasks import Task
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from coda_agent.evaluator.branches import LARGEST_LOGIT
-from coda_agent.evaluator.rule import deviation
+from coda_agent.primitives.comparison import deviation
 from coda_agent.primitives.ir import Node
 from coda_agent.primitives.meaning import Watch
 

@@ -11,12 +11,20 @@ from torch import Tensor
 
 from coda_agent.evaluator.decisions import Decisions
 from coda_agent.evaluator.feedback import describe_sizes
-from coda_agent.evaluator.mismatch import rms
-from coda_agent.evaluator.rule import NUDGE, PERTURBED_RUNS, Expected, deviation, roundoff
+from coda_agent.primitives.comparison import (
+    ALGEBRA_LIMIT,
+    FP64_NOISE,
+    NUDGE,
+    PERTURBED_RUNS,
+    Expected,
+    deviation,
+    roundoff,
+)
+from coda_agent.primitives.mismatch import rms
 from coda_agent.quantized.tensor import QuantizedTensor, dequantized
 from coda_agent.tasks import Sizes, Task, draw, widen
 from coda_agent.tasks.inputs import Argument, Experts, ScalarInput
-from coda_agent.tasks.precision import ALGEBRA_LIMIT, FP64_NOISE, exact_results
+from coda_agent.tasks.precision import exact_results
 from coda_agent.tasks.routing import ROUTINGS
 from coda_agent.tasks.traits import traits
 

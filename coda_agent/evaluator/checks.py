@@ -14,8 +14,10 @@ from coda_agent.errors import GuardError
 from coda_agent.evaluator.cancellation import FP32_BITS, FP64_BITS, Cancellation, find_cancellation
 from coda_agent.evaluator.cases import Case, same_bits
 from coda_agent.evaluator.guards import GuardedMemory
-from coda_agent.evaluator.mismatch import rms
-from coda_agent.evaluator.rule import (
+from coda_agent.evaluator.verdict import Failure, FailureKind
+from coda_agent.primitives import Program, meaning
+from coda_agent.primitives.comparison import (
+    ALGEBRA_LIMIT,
     Reading,
     check_algebra,
     check_lowering,
@@ -26,13 +28,11 @@ from coda_agent.evaluator.rule import (
     lowering_applies,
     rounding_limits,
 )
-from coda_agent.evaluator.verdict import Failure, FailureKind
-from coda_agent.primitives import Program, meaning
 from coda_agent.primitives.ir import DTYPE_NAMES, View
 from coda_agent.primitives.meaning import Watch
+from coda_agent.primitives.mismatch import rms
 from coda_agent.quantized.tensor import dequantized
 from coda_agent.tasks import widen
-from coda_agent.tasks.precision import ALGEBRA_LIMIT
 from coda_agent.tasks.traits import traits
 
 Shares = dict[str, float]

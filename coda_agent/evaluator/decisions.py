@@ -15,12 +15,20 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from coda_agent.evaluator.rule import NUDGE, PERTURBED_RUNS, UNDERFLOW, deviation, rounding_factors, roundoff
+from coda_agent.primitives.comparison import (
+    ALGEBRA_LIMIT,
+    NUDGE,
+    PERTURBED_RUNS,
+    UNDERFLOW,
+    deviation,
+    rounding_factors,
+    roundoff,
+)
 from coda_agent.primitives.reductions import MAX_TOP
 from coda_agent.quantized.tensor import dequantized
 from coda_agent.tasks import Task
 from coda_agent.tasks.inputs import Argument
-from coda_agent.tasks.precision import ALGEBRA_LIMIT, exact_results
+from coda_agent.tasks.precision import exact_results
 from coda_agent.tasks.traits import TO_WHOLE_NUMBERS, traits
 
 _RUNS = 64  # a runner-up wins in one run of four, so it is missed once in 10^8

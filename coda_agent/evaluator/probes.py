@@ -15,12 +15,12 @@ from torch import Tensor
 from coda_agent.errors import InputError
 from coda_agent.evaluator.branches import LARGEST_LOGIT, ReferenceWatcher
 from coda_agent.evaluator.cases import CPU, Case, copies
-from coda_agent.evaluator.mismatch import as_matrix
-from coda_agent.evaluator.rule import deviation
+from coda_agent.primitives.comparison import FP64_NOISE, deviation
+from coda_agent.primitives.mismatch import as_matrix
 from coda_agent.tasks import ScalarInput, Sizes, draw
 from coda_agent.tasks.arguments import Edit
 from coda_agent.tasks.inputs import Argument, Below, Gaussian
-from coda_agent.tasks.precision import FP64_NOISE, exact_results
+from coda_agent.tasks.precision import exact_results
 from coda_agent.tasks.shapes import accepts
 from coda_agent.tasks.sizes import SizeError
 

@@ -19,12 +19,11 @@ from coda_agent.evaluator.checks import (
     results_of,
     unflipped,
 )
-from coda_agent.evaluator.mismatch import describe, rms
 from coda_agent.evaluator.probes import Probe, Probes
-from coda_agent.evaluator.rule import Reading, deviation, roundoff
 from coda_agent.primitives import Program
+from coda_agent.primitives.comparison import FP64_NOISE, ORDINARY, Reading, deviation, roundoff
+from coda_agent.primitives.mismatch import describe, rms
 from coda_agent.tasks import Sizes
-from coda_agent.tasks.precision import FP64_NOISE, ORDINARY
 
 _FP64_EXP_OVERFLOWS = 709
 _FP32_NOISE = 2.0**-20  # what a few roundings leave of ordinary numbers that should cancel

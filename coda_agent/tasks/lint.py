@@ -11,11 +11,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from coda_agent.errors import InputError
+from coda_agent.primitives.comparison import ORDINARY, algebra_limits
 from coda_agent.tasks.arguments import DISTRIBUTIONS, draw
 from coda_agent.tasks.code import TaskCodeError
 from coda_agent.tasks.inputs import Argument, ScalarInput
 from coda_agent.tasks.model import Task
-from coda_agent.tasks.precision import ORDINARY, algebra_limits, exact_results
+from coda_agent.tasks.precision import exact_results
 from coda_agent.tasks.shapes import small_shape
 from coda_agent.tasks.sizes import Sizes, format_sizes
 from coda_agent.tasks.traits import traits

@@ -13,11 +13,6 @@ from coda_agent.tasks.inputs import Argument
 from coda_agent.tasks.model import Task
 from coda_agent.tasks.traits import finfo_of, traits
 
-ALGEBRA_LIMIT = 1e-5
-FP64_NOISE = 1e-13
-ORDINARY = 8.0  # about the largest result that standard normal inputs give
-
-_LARGEST_TERM = 1e4
 _NARROWING = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 _RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
 
@@ -51,16 +46,6 @@ def exact_results(task: Task, arguments: Sequence[Argument], dtype: torch.dtype 
         outputs = task.backward.differentiate(wide)[0] if task.backward else task.code.outputs(*wide)
     results = (*outputs, *(torch.as_tensor(wide[index]) for index in traits(task).written))
     return tuple(x.detach().double() if x.is_floating_point() else x for x in results)
-
-
-def algebra_limits(right: Tensor) -> Tensor:
-    """How far each element of an fp64 result may be off. A huge element, such as a mask's, widens only its own."""
-    size = right.abs().nan_to_num_(0, 0)
-    ordinary = size <= ORDINARY
-    usual = torch.linalg.vector_norm(size * ordinary) / ordinary.sum().clamp(min=1).sqrt()
-    # If the only ordinary elements are next to zero, they still have the fp64 noise of the terms that cancelled.
-    noise = FP64_NOISE * size.max().clamp(max=_LARGEST_TERM) if size.numel() else 0.0
-    return size.add_(usual).mul_(ALGEBRA_LIMIT).add_(noise)
 
 
 class _LiftCasts(TorchFunctionMode):

@@ -6,8 +6,8 @@ import torch
 from coda_agent.agent.rewriter import CannotRewrite, candidates
 from coda_agent.compiler.estimate import Estimate
 from coda_agent.evaluator.cases import Case as Inputs
-from coda_agent.evaluator.rule import check_rounding
 from coda_agent.primitives import meaning, parse, verify
+from coda_agent.primitives.comparison import check_rounding
 from coda_agent.tasks import DISTRIBUTIONS, derive_shape, draw, exact, load_task, meta_arguments, parse_task
 from tests.graph.cases import CASES, Case, weight
 

@@ -1,7 +1,6 @@
 """The rewriter for a task: traces its reference, and has `coda_agent.graph` make programs of that."""
 
 import ast
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -11,18 +10,16 @@ from coda_agent.agent.rewriter.freedom import Freedom, freedoms, narrower
 from coda_agent.agent.rewriter.routing import routings
 from coda_agent.agent.rewriter.tracing import Trace, Traced, traced
 from coda_agent.errors import InputError, ProgramError
-from coda_agent.evaluator.rule import check_algebra
 from coda_agent.graph.nodes import CannotRewrite, interning
 from coda_agent.graph.search import programs
-from coda_agent.graph.tracing.tracer import trace
+from coda_agent.graph.tracing.tracer import TRACING, trace
 from coda_agent.primitives import Argument, meaning, parse, verify
+from coda_agent.primitives.comparison import check_algebra
 from coda_agent.tasks import Sizes, Task, derive_shape, draw, exact, meta_arguments, widen
 from coda_agent.tasks.shapes import small_shape
 from coda_agent.tasks.sizes import SizeError
 
 __all__ = ["CannotRewrite", "candidates"]
-
-_TRACING = threading.Lock()  # PyTorch's tracer has global state
 
 
 class _Untraceable(CannotRewrite):
@@ -54,7 +51,7 @@ def _searched(task: Task, near: Task, tracer: Trace) -> list[str]:
 
     def attempt(freedom: Freedom) -> list[str]:
         try:
-            with _TRACING, interning():
+            with TRACING, interning():
                 return _programs(task, freedom, traced(near, freedom, tracer), examples)
         except (InputError, SizeError) as error:
             refusals.append(_Untraceable(f"the rewriter cannot trace the reference: {error}"))

@@ -6,6 +6,7 @@ strides, so PyTorch works out every view, and a write through one view shows in 
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -39,6 +40,8 @@ from coda_agent.graph.tracing.variables import SYMBOLIC, Variables
 from coda_agent.primitives.ir import DTYPE_NAMES
 from coda_agent.primitives.sizes import Size, sized
 from coda_agent.primitives.tracing import is_composite
+
+TRACING = threading.Lock()  # PyTorch's symbolic tracing has global state
 
 _VIEWS_BY_ANOTHER_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _QUADRATIC = {"cumsum", "cumprod"}  # PyTorch decomposes a scan into a masked reduction for every element

@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from coda_agent.evaluator.mismatch import describe
-from coda_agent.evaluator.rule import (
+from coda_agent.primitives.comparison import (
     Expected,
     check_algebra,
     check_lowering,
@@ -12,6 +11,7 @@ from coda_agent.evaluator.rule import (
     lowering_applies,
     roundoff,
 )
+from coda_agent.primitives.mismatch import describe
 
 U = 2**-8
 

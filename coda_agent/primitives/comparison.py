@@ -12,9 +12,11 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from coda_agent.evaluator.mismatch import as_matrix, describe, rms
-from coda_agent.tasks.precision import ALGEBRA_LIMIT, FP64_NOISE, ORDINARY, algebra_limits
+from coda_agent.primitives.mismatch import as_matrix, describe, rms
 
+ALGEBRA_LIMIT = 1e-5
+FP64_NOISE = 1e-13
+ORDINARY = 8.0  # about the largest result that standard normal inputs give
 ROUNDING_LIMITS = (3, 5)  # on the rms error, and on each element's
 FP32_ROUNDING_LIMITS = (64, 256)
 LOWERING_LIMIT = 0.15
@@ -23,6 +25,7 @@ NUDGE = 2**-15
 PERTURBED_RUNS = 8
 UNDERFLOW = torch.finfo(torch.float32).tiny  # fp32 arithmetic may give 0 for anything smaller
 _SAMPLED = 4096
+_LARGEST_TERM = 1e4
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,16 @@ def roundoff(dtype: torch.dtype) -> float:
 
 def rounding_factors(unit: float) -> tuple[int, int]:
     return FP32_ROUNDING_LIMITS if unit == roundoff(torch.float32) else ROUNDING_LIMITS
+
+
+def algebra_limits(right: Tensor) -> Tensor:
+    """How far each element of an fp64 result may be off. A huge element, such as a mask's, widens only its own."""
+    size = right.abs().nan_to_num_(0, 0)
+    ordinary = size <= ORDINARY
+    usual = torch.linalg.vector_norm(size * ordinary) / ordinary.sum().clamp(min=1).sqrt()
+    # If the only ordinary elements are next to zero, they still have the fp64 noise of the terms that cancelled.
+    noise = FP64_NOISE * size.max().clamp(max=_LARGEST_TERM) if size.numel() else 0.0
+    return size.add_(usual).mul_(ALGEBRA_LIMIT).add_(noise)
 
 
 def exact_limits(exact: Tensor, leeway: Tensor | float = 0.0) -> Tensor:

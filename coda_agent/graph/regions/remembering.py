@@ -1,0 +1,49 @@
+"""Keeps what was worked out about a region, in memory and on disk, for as long as our code and PyTorch are the same."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._guards import tracing
+from torch.utils._python_dispatch import _disable_current_modes
+
+import coda_agent
+from coda_agent.compiler.toolchain import cache
+
+_KNOWN: dict[Path, Any] = {}
+
+
+def remembered(folder: str, key: object, work: Callable[[], Any]) -> Any:
+    """`work` gives what JSON can hold."""
+    path = cache.entry(folder, (_code(), str(torch.__version__), key), ".json")
+    if path not in _KNOWN:
+        if (text := cache.load(path)) is None:
+            with _outside_any_trace():
+                cache.store(path, text := json.dumps(work()))
+        _KNOWN[path] = json.loads(text)
+    return _KNOWN[path]
+
+
+@functools.cache
+def _code() -> str:
+    root = Path(coda_agent.__file__).parent
+    files = sorted(path for package in ("primitives", "compiler", "graph") for path in (root / package).rglob("*.py"))
+    return cache.digest(b"".join(path.read_bytes() for path in files))
+
+
+@contextmanager
+def _outside_any_trace() -> Iterator[None]:
+    """torch.compile calls us under its fake tensors, and perhaps under the user's autocast or default device."""
+    with (
+        _disable_current_modes(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        tracing(None),
+    ):
+        yield

@@ -1,0 +1,108 @@
+"""Puts a call in the place of each region."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from coda_agent.graph.regions.extraction import Place, Port
+from coda_agent.graph.regions.kinds import formula, is_size, memory_order, name_of, symbols_given, tensors_of
+
+aten = torch.ops.aten
+
+Emit = Callable[[fx.Graph, list[fx.Node]], Sequence[fx.Node]]
+"""Adds a call to the graph, on a node for each of a region's arguments, and gives a node for each of its outputs."""
+
+
+def replace(module: fx.GraphModule, calls: Mapping[Place, Emit]) -> None:
+    """A call stands where its last product stood, or earlier if a result is needed earlier. So nothing is put off."""
+    if not calls:
+        return
+    graph, symbols = module.graph, symbols_given(module.graph)
+    covered, old = {node for place in calls for node in place.nodes}, set(graph.nodes)
+    fake_mode = detect_fake_mode([tensor for node in graph.nodes for tensor in tensors_of(node)])
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+
+    def size(value: Any) -> Any:
+        """Worked out from the graph's inputs, so that it keeps no other tensor alive."""
+        if isinstance(value, int):
+            return value
+        given = {symbol: symbols[symbol] for symbol in sorted(value.free_symbols, key=str)}
+        nodes = {
+            s: x if at is None else graph.call_function(aten.sym_size.int, (x, at)) for s, (x, at) in given.items()
+        }
+        return sympy_interp(PythonReferenceAnalysis, {s: fx.Proxy(x, tracer) for s, x in nodes.items()}, value).node
+
+    def viewed(node: fx.Node, op: Any, have: Sequence[Any], wanted: Sequence[Any]) -> fx.Node:
+        return node if list(have) == list(wanted) else graph.call_function(op, (node, list(map(size, wanted))))
+
+    def taken(port: Port) -> fx.Node:
+        if not isinstance(value := port.node.meta["val"], Tensor):
+            return port.node
+        order = _full_order(value)
+        node = viewed(port.node, aten.permute.default, sorted(order), order)
+        return viewed(node, aten.reshape.default, [formula(value.shape[at]) for at in order], port.shape)
+
+    def given(port: Port, node: fx.Node) -> fx.Node:
+        value = port.node.meta["val"]
+        order = _full_order(value)
+        node = viewed(node, aten.view.default, port.shape, [formula(value.shape[at]) for at in order])
+        return viewed(node, aten.permute.default, sorted(order), list(map(order.index, sorted(order))))
+
+    replaced: dict[fx.Node, Any] = {}
+    for place, emit in calls.items():
+        product = [node for node in place.nodes if name_of(node) in ("mm", "addmm")][-1]
+        with graph.inserting_before(product):
+            results = emit(graph, list(map(taken, place.arguments)))
+            replaced |= {port.node: given(port, node) for port, node in zip(place.outputs, results, strict=True)}
+    for node in [node for node in graph.nodes if node in old and is_size(node, symbols)]:
+        if any(each.op != "placeholder" and tensors_of(each) for each in node.all_input_nodes):
+            with graph.inserting_before(node):
+                replaced[node] = size(formula(node.meta["val"]))
+    for node in graph.nodes:
+        if any(each in replaced for each in node.all_input_nodes):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda each: replaced.get(each, each))
+    _sort(graph)
+    for node in reversed(graph.nodes):
+        is_view = getattr(node.target, "is_view", False) or name_of(node) in ("getitem", "_unsafe_view")
+        if not node.users and node.op == "call_function" and (node in covered or is_view or is_size(node, symbols)):
+            graph.erase_node(node)
+    with fake_mode or nullcontext(), enable_python_dispatcher():
+        for node in graph.nodes:
+            if node not in old and "val" not in node.meta:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+                node.meta["val"] = node.target(*args, **kwargs)
+    graph.lint()
+    module.recompile()
+
+
+def _full_order(tensor: Tensor) -> list[int]:
+    """Its order in memory, with each dimension of size 1 where it stands."""
+    order = memory_order(tensor)
+    others = iter(order)
+    return [next(others) if at in order else at for at in range(tensor.ndim)]
+
+
+def _sort(graph: fx.Graph) -> None:
+    """Each node stays where it is, unless an earlier one needs it."""
+    placed: set[fx.Node] = set()
+    order: list[fx.Node] = []
+    for root in graph.nodes:
+        path: list[tuple[fx.Node, Iterator[fx.Node]]] = [] if root in placed else [(root, iter(root.all_input_nodes))]
+        placed.add(root)
+        while path:
+            if needed := next((each for each in path[-1][1] if each not in placed), None):
+                placed.add(needed)
+                path.append((needed, iter(needed.all_input_nodes)))
+            else:
+                order.append(path.pop()[0])
+    for before, node in itertools.pairwise(order):
+        if before.next is not node:
+            before.append(node)

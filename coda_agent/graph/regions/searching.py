@@ -1,0 +1,67 @@
+"""The rewriter's programs for a region."""
+
+import itertools
+import math
+from typing import Any
+
+import sympy
+
+from coda_agent.graph import search
+from coda_agent.graph.nodes import CannotRewrite, interning
+from coda_agent.graph.regions.region import Region
+from coda_agent.graph.regions.remembering import remembered
+from coda_agent.graph.tracing.branches import on_every_side
+from coda_agent.graph.tracing.tracer import TRACING, trace
+from coda_agent.graph.tracing.variables import Variables
+from coda_agent.primitives.sizes import named
+from coda_agent.primitives.tracing import symbolic_kernels
+
+_LEAST_PRIME = 11
+
+
+def programs(region: Region) -> list[str]:
+    """The most promising first. Raises CannotRewrite, naming what stands in the way."""
+
+    def work() -> list[str] | str:
+        try:
+            return _searched(region)
+        except CannotRewrite as error:
+            return str(error)
+        except RecursionError:
+            return "the rewriter cannot follow so long a chain of operations"
+
+    found = remembered("regions", region.key, work)
+    if isinstance(found, str):
+        raise CannotRewrite(found)
+    return list(found)
+
+
+def _searched(region: Region) -> list[str]:
+    counts = {argument.name: 1024 for argument in region.arguments if argument.dtype is int}
+    primes = _primes(region, region.sizes | counts)
+    variables = Variables(primes, scope={})
+
+    def argument(at: int, value: Any) -> Any:
+        if value.dtype is float:
+            return variables.scalar(value.name, 0.375 + 2**-12 * (at + 1))
+        if value.dtype is int:
+            return variables.size(named(value.name, primes[value.name]))
+        shape = [size if isinstance(size, int) else named(size.name, primes[size.name]) for size in value.shape]
+        return variables.empty(shape, value.dtype)
+
+    with TRACING, interning():
+        with symbolic_kernels():
+            arguments = {value.name: argument(at, value) for at, value in enumerate(region.arguments)}
+            graph = on_every_side(lambda: trace(region, arguments, variables), variables)
+        return search.programs(graph, variables, arguments, [region.examples()])
+
+
+def _primes(region: Region, sizes: dict[str, int]) -> dict[str, int]:
+    """A prime near each size, which divides none of the region's own numbers."""
+    widths = [size for value in region.arguments for size in value.shape or () if isinstance(size, int)]
+    literals = [item for node in region.graph.nodes for item in node.args if isinstance(item, int) and item]
+    taken, primes = math.prod({*widths, *literals}), {}
+    for name, size in sizes.items():
+        primes[name] = next(n for n in itertools.count(max(size, _LEAST_PRIME)) if taken % n and sympy.isprime(n))
+        taken *= primes[name]
+    return primes
