@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from coda_agent.text import read_text
 
 if TYPE_CHECKING:
-    from coda_agent.compiler import Kernel
+    from collections.abc import Callable, Mapping
 
-__all__ = ["load"]
+    from coda_agent.compiler import Kernel
+    from coda_agent.graph.backend.explanation import Explanation
+
+__all__ = ["explain", "load"]
 __version__ = "0.2.0"
+
+
+def explain(
+    model: Callable[..., Any], /, *inputs: Any, options: Mapping[str, Any] | None = None, **keywords: Any
+) -> Explanation:
+    """What `torch.compile(model, backend="coda", options=options)` would fuse in this call, what not, and why.
+
+    It is about training unless gradients are off. The model, the inputs and the random generators stay as they were.
+    """
+    from coda_agent.graph.backend import explanation
+
+    return explanation.explain(model, inputs, keywords, options)
 
 
 def load(path: str | Path, *, backend: str | None = None, check_indices: bool = True) -> Kernel:

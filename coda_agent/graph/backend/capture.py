@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,19 +21,36 @@ from coda_agent.graph.backend.inductor import Pass
 _NO_LIMIT = {"recompile_limit": 1 << 16, "accumulated_recompile_limit": 1 << 16}
 
 
+@dataclass(frozen=True)
+class Captured:
+    graphs: list[tuple[Pass, fx.GraphModule]]  # one that runs twice is listed twice
+    breaks: list[str]  # where each graph break is, and Dynamo's reason
+    is_real: bool  # whether the tensors have values
+
+
 def graphs(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> list[tuple[Pass, fx.GraphModule]]:
-    """The graphs of one call, in the present mode of autograd and autocast. One that runs twice is listed twice.
+    return capture(model, inputs, keywords, {}).graphs
+
+
+def capture(
+    model: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], settings: Mapping[str, Any]
+) -> Captured:
+    """One call, in the present mode of autograd and autocast.
 
     PyTorch's own kernels run the forward pass, on copies of the inputs and buffers. If any tensor is fake or on the
     meta device, all become fake, and nothing runs.
     """
     found: list[tuple[Pass, fx.GraphModule]] = []
+    breaks: dict[str, None] = {}
     compiled: set[types.CodeType] = set()
 
     def backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         own: list[tuple[Pass, fx.GraphModule]] = []
         compiled.add(InstructionTranslator.current_tx().f_code)
-        settings = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cudagraphs": False}
+        ending: Any = getattr(graph_module, "compile_subgraph_reason", None)
+        if ending and ending.graph_break and ending.user_stack:
+            frame = ending.user_stack[-1]
+            breaks[f"{frame.filename}:{frame.lineno}: {ending.reason.strip().splitlines()[0]}"] = None
         run = inductor.compile_with(
             graph_module, example_inputs, lambda graph, stage: own.append((stage, graph)), "", settings, _uncompiled
         )
@@ -49,10 +67,11 @@ def graphs(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> list[
     try:
         with _borrowed(model, (inputs, keywords)) as (inputs, keywords), torch._dynamo.config.patch(_NO_LIMIT):
             torch.compile(call, backend=backend, dynamic=False)(*inputs, **keywords)
+            return Captured(found, list(breaks), not active_fake_mode())
     finally:
-        for code in compiled:  # Dynamo allows a function only a few graphs, and ours must not use those up
+        # Dynamo allows a function only a few graphs, and ours must not use those up.
+        for code in {call.__code__, *compiled}:
             torch._dynamo.eval_frame.reset_code(code)
-    return found
 
 
 def _uncompiled(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:

@@ -66,14 +66,17 @@ def _products(mask: fx.Node, factor: float) -> Iterator[tuple[fx.Node, fx.Node, 
     for user in mask.users:
         if not _is_float_like(user, mask):
             continue
-        others = [node for node in user.all_input_nodes if node is not mask]
+        x = next((node for node in user.all_input_nodes if node is not mask), None)
         if user.target in (CONVERT, aten.copy.default) and user.args[user.target != CONVERT] is mask:
             yield from _products(user, factor)
         elif (scale := _scale(user, mask)) is not None:
             yield from _products(user, factor * scale)
-        elif user.target == aten.mul.Tensor and others and _is_float_like(others[0], mask):
-            if others[0].meta["val"].dtype == user.meta["val"].dtype:
-                yield user, others[0], factor
+        elif user.target == aten.mul.Tensor and x and _is_float_like(x, mask) and _dtype(x) == _dtype(user):
+            yield user, x, factor
+
+
+def _dtype(node: fx.Node) -> torch.dtype:
+    return node.meta["val"].dtype
 
 
 def _is_float_like(node: fx.Node, mask: fx.Node) -> bool:

@@ -28,6 +28,7 @@ WHOLE = (aten.silu.default, aten.gelu.default)
 SETTINGS = {"shape_padding": False}
 # Beside the interpreter, nothing is gained by waiting for a C++ compiler. PyTorch's own kernels then run the rest.
 CPU_SETTINGS = {"fallback_by_default": True}
+UNCACHED = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 
 def compile_with(
@@ -51,14 +52,30 @@ def compile_with(
         with config.patch(custom_partitioner_fn=None):
             return (finish or _finish)(graph, inputs, **keywords)
 
-    on_cpu = all(x.device.type == "cpu" for x in example_inputs if isinstance(x, Tensor))
-    patches = {**SETTINGS, **(CPU_SETTINGS if on_cpu else {}), **settings}
+    patches = SETTINGS | _patches(example_inputs, settings, finish)
     with config.patch(patches):
         decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in WHOLE}
         decompositions |= {} if config.fallback_random else {aten.bernoulli.p: bernoulli}
     patches["custom_partitioner_fn"] = _Partitioner(visit, version)
     compiled: Any = compile_fx(graph_module, example_inputs, inner, patches, decompositions)
     return compiled
+
+
+def compile_plainly(
+    graph_module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    finish: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """With nothing of ours in it."""
+    patches = _patches(example_inputs, settings, finish)
+    compiled: Any = compile_fx(graph_module, example_inputs, finish or compile_fx_inner, patches)
+    return compiled
+
+
+def _patches(inputs: Sequence[Any], settings: Mapping[str, Any], finish: object) -> dict[str, Any]:
+    on_cpu = all(x.device.type == "cpu" for x in inputs if isinstance(x, Tensor))
+    return {**(CPU_SETTINGS if on_cpu else {}), **settings, **(UNCACHED if finish else {})}
 
 
 @dataclass

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._guards import tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -19,27 +20,28 @@ _KNOWN: dict[Path, Any] = {}
 
 def remembered(folder: str, key: object, work: Callable[[], Any]) -> Any:
     """`work` gives what JSON can hold."""
-    path = cache.entry(folder, (_code(), str(torch.__version__), key), ".json")
+    path = cache.entry(folder, (code_digest(), str(torch.__version__), key), ".json")
     if path not in _KNOWN:
         if (text := cache.load(path)) is None:
-            with _outside_any_trace():
+            with outside_any_trace():
                 cache.store(path, text := json.dumps(work()))
         _KNOWN[path] = json.loads(text)
     return _KNOWN[path]
 
 
 @functools.cache
-def _code() -> str:
+def code_digest() -> str:
     root = Path(coda_agent.__file__).parent
     files = sorted(path for package in ("primitives", "compiler", "graph") for path in (root / package).rglob("*.py"))
     return cache.digest(b"".join(path.read_bytes() for path in files))
 
 
 @contextmanager
-def _outside_any_trace() -> Iterator[None]:
+def outside_any_trace() -> Iterator[None]:
     """torch.compile calls us under its fake tensors, and perhaps under the user's autocast or default device."""
     with (
         _disable_current_modes(),
+        no_python_dispatcher(),
         torch._C._DisableAutocast(),
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),

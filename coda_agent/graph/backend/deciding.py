@@ -1,0 +1,145 @@
+"""Which program runs a region, if any does."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+
+from coda_agent.compiler.runtime import choices
+from coda_agent.compiler.runtime.tuning import LEAST_FLOPS
+from coda_agent.compiler.target import Target
+from coda_agent.compiler.toolchain import cache
+from coda_agent.errors import CodaError, GuardError
+from coda_agent.graph.backend import rival
+from coda_agent.graph.backend.op import kernel_of
+from coda_agent.graph.backend.origins import listed, modules_of
+from coda_agent.graph.library import Library
+from coda_agent.graph.regions import Place, check, programs
+from coda_agent.graph.regions.remembering import outside_any_trace
+from coda_agent.primitives import parse, verify
+from coda_agent.primitives.verifier import check_assertions
+
+Program = tuple[str, str | None]  # its source and its guards
+# A region is left alone if it takes this many times as long as its rival, whose time is the least that it could be.
+MARGIN = 1.05
+_SLOWER = "it would be slower than Inductor and cuBLAS at these sizes"
+
+
+@dataclass(frozen=True)
+class Decision:
+    programs: tuple[Program, ...]  # to be tried in turn, at each size. The region is left to Inductor if it has none
+    source: str | None = None  # the one for the traced sizes
+    reason: str | None = None  # why it is left
+
+
+@dataclass
+class Decider:
+    """With `runs_kernels` false, it checks and times nothing."""
+
+    library: Library | None
+    runs_kernels: bool = True
+    warnings: list[str] = field(default_factory=list)
+    timed: dict[str, str | None] = field(default_factory=dict)  # the choices that its decisions rest on
+    _decided: dict[Hashable, Decision] = field(default_factory=dict)
+
+    def decide(self, place: Place) -> Decision:
+        if (key := (place.region.key, *place.sizes.values())) not in self._decided:
+            try:
+                with outside_any_trace():
+                    self._decided[key] = self._decide(place)
+            except Exception as error:
+                self._decided[key] = self._failed(place, f"coda-agent failed on it ({describe(error)})")
+        return self._decided[key]
+
+    def _decide(self, place: Place) -> Decision:
+        arguments = place.region.examples(place.sizes)
+        dynamic = any(not isinstance(size, int) for port in place.arguments for size in port.shape)
+        kept = self._from_library(place, dynamic)
+        from_library = bool(kept and _admits(kept[0], arguments))
+        faults, written = [], list[Program]()
+        for source in programs(place.region) if dynamic or not from_library else ():
+            if not (fault := self._fault(place, source, place.sizes)):
+                written.append((source, None))
+                break
+            faults.append(fault)
+        if not (from_library or written):
+            return self._failed(place, f"its program fails its check: {faults[0]}")
+        (program,) = kept if from_library else written
+        if _device(place).type == "cuda" and not self._wins(place, program, from_library):
+            return Decision((), reason=_SLOWER)
+        return Decision((*kept, *written), program[0])
+
+    def _from_library(self, place: Place, dynamic: bool) -> list[Program]:
+        """Guards that fail at the traced sizes may yet hold at others, if those are dynamic."""
+        if not (self.library and (entry := self.library.entry(place.region)) and entry.source):
+            return []
+        program = entry.source, entry.guards
+        sizes = place.sizes if _admits(program, place.region.examples(place.sizes)) else None
+        if sizes is None and not (dynamic and _admits(program, place.region.examples())):
+            return []
+        if fault := self._fault(place, entry.source, sizes or place.region.sizes):
+            self._warn(place, f"does not use the library's program {entry.name}, which fails its check: {fault}")
+            return []
+        return [program]
+
+    def _fault(self, place: Place, source: str, sizes: Mapping[str, int]) -> str | None:
+        return check(place.region, source, _device(place), sizes) if self.runs_kernels else None
+
+    def _wins(self, place: Place, program: Program, from_library: bool) -> bool:
+        """Timing a program also tunes it. A library's has been chosen already, and is never left."""
+        device, arguments = _device(place), place.region.examples(place.sizes)
+        if rival.flops(place.nodes) < LEAST_FLOPS:  # a launch or two, either way
+            return True
+
+        def by_estimate() -> str:
+            return _verdict(rival.program_us(program[0], arguments) / sum(rival.estimates(place.nodes).values()))
+
+        if not self.runs_kernels:
+            return from_library or by_estimate() == "fused"
+        key = cache.digest(
+            repr((place.region.key, program[0], place.sizes, Target.of(device), triton.__version__)).encode()
+        )
+        if not choices.recall(key) and choices.may_time(device):
+            choices.settle(key, _verdict(_timed(place, program)))
+        self.timed[key] = choices.recall(key)
+        return from_library or (self.timed[key] or by_estimate()) == "fused"
+
+    def _failed(self, place: Place, reason: str) -> Decision:
+        self._warn(place, f"is left unfused, to Inductor: {reason}")
+        return Decision((), reason=reason)
+
+    def _warn(self, place: Place, what: str) -> None:
+        self.warnings.append(f"region {place.region.key}, of {listed(modules_of(place.nodes))}, {what}")
+
+
+def _verdict(ratio: float) -> str:
+    return "fused" if ratio <= MARGIN else "left"
+
+
+def _timed(place: Place, program: Program) -> float:
+    arguments = place.region.draw(place.sizes, device := _device(place))
+    calls = kernel_of(*program).executable(*arguments).calls(arguments)
+    with choices.alone(device):
+        return rival.ratio(lambda: [call() for call in calls], place.nodes, device)
+
+
+def _admits(program: Program, arguments: Sequence[Any]) -> bool:
+    """Whether its guards hold, with the `assert` lines of its own. Any other fault is for the check to report."""
+    source, guards = program
+    try:
+        if guards:
+            check_assertions(parse(guards), arguments)
+        verify(parse(source), arguments)
+    except CodaError as error:
+        return not isinstance(error, GuardError)
+    return True
+
+
+def _device(place: Place) -> torch.device:
+    return place.outputs[0].node.meta["val"].device
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,134 @@
+"""What a part of a graph would cost without us: cuBLAS for each product, and Inductor's kernels between them.
+
+Compiling each region a second time, only to time it, would double the first step. So we credit Inductor with the best
+that it could do, which is to move each tensor to or from memory once.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.flop_counter import flop_registry
+
+from coda_agent.compiler.estimate import Estimate
+from coda_agent.compiler.estimate.chip import H200
+from coda_agent.compiler.runtime.timer import Clock, Run, race
+from coda_agent.errors import CodaError
+from coda_agent.primitives import parse, verify
+
+aten = torch.ops.aten
+BURST, ROUNDS, REPLAYS = 0.008, 6, 20
+MOST_BYTES = 96 << 20  # that are read and written to time the traffic. It is twice the L2 cache
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
+_BARE = "def kernel(a, b):\n    with gemm(a, b) as acc:\n        out = store(acc)\n    return out\n"
+_TYPICAL_SIZE = 1024  # stands in for one that depends on data
+
+
+def example(value: Any) -> Any:
+    """A node's value at the sizes that were traced, on the meta device. This adds no guard."""
+    if isinstance(value, Tensor):
+        shape, strides = tree_map(example, (tuple(value.shape), value.stride()))
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return _TYPICAL_SIZE if value.node.hint is None else value.node.hint
+    return value
+
+
+def program_us(source: str, arguments: Sequence[Any]) -> float:
+    return Estimate.uncompiled(verify(parse(source), arguments), arguments).us()
+
+
+def estimates(nodes: Collection[fx.Node]) -> dict[fx.Node, float]:
+    """Each node's share of the time, in microseconds on an H200."""
+    times = {node: moved / H200.bandwidth for node, moved in _traffic(nodes).items()}
+    for node in filter(_is_heavy, nodes):
+        arguments, keywords, value = tree_map(example, (*_values(node), node.meta["val"]))
+        if node.target in _PRODUCTS:
+            times[node] = _product_us(*((x.shape, x.stride(), x.dtype) for x in arguments[-2:]))
+        else:
+            count = flop_registry[node.target.overloadpacket]  # type: ignore[union-attr]
+            times[node] = count(*arguments, **keywords, out_val=value) / H200.sustained_flops
+        times[node] += H200.launch  # of the kernel that follows it
+    return times
+
+
+def flops(nodes: Collection[fx.Node]) -> int:
+    return sum(2 * left.numel() * right.shape[1] for left, right in _operands(nodes))
+
+
+def ratio(ours: Run, nodes: Collection[fx.Node], device: torch.device) -> float:
+    """The time of `ours` over that of the nodes, side by side on this GPU."""
+    generator = torch.Generator(device)  # zeros would draw less power, and so run faster
+    operands = [
+        [torch.empty_like(x, device=device).normal_(generator=generator) for x in pair] for pair in _operands(nodes)
+    ]
+    moved = sum(_traffic(nodes).values())
+    passed = torch.zeros(max(1, min(moved // 2, MOST_BYTES) // 4), device=device)
+
+    def products() -> None:
+        for left, right in operands:
+            torch.mm(left, right)
+
+    timings = race(
+        {"ours": ours, "products": products, "pass": passed.neg_}, Clock(device), BURST, ROUNDS, most_replays=REPLAYS
+    )
+    return timings["ours"].us / (timings["products"].us + timings["pass"].us * moved / (2 * passed.nbytes))
+
+
+def _operands(nodes: Collection[fx.Node]) -> list[tuple[Tensor, Tensor]]:
+    return [tree_map(example, _values(node)[0][-2:]) for node in nodes if node.target in _PRODUCTS]
+
+
+@functools.cache
+def _product_us(*operands: tuple[Any, Any, torch.dtype]) -> float:
+    """Our own kernel stands for cuBLAS, so that the estimate errs alike on both sides."""
+    matrices = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in operands]
+    try:
+        return program_us(_BARE, matrices)
+    except CodaError:  # of a dtype that we lack, say
+        return 2 * matrices[0].numel() * matrices[1].shape[1] / H200.sustained_flops
+
+
+def _traffic(nodes: Collection[fx.Node]) -> dict[fx.Node, int]:
+    """The bytes that each of the fusible nodes is the first to read from memory, or has to write there."""
+    moved = {node: 0 for node in nodes if not _is_heavy(node) and not _is_view(node)}
+    read: set[fx.Node] = set()
+    for node in moved:
+        for argument in node.all_input_nodes:
+            if (base := _base(argument)) not in moved and base not in read:
+                read.add(base)
+                moved[node] += min(_bytes(argument), _bytes(base))
+        if any(reader not in moved for reader in _readers(node)):
+            moved[node] += _bytes(node)
+    return moved
+
+
+def _values(node: fx.Node) -> Any:
+    return fx.map_arg((tuple(node.args), dict(node.kwargs)), lambda argument: argument.meta.get("val"))
+
+
+def _is_heavy(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in flop_registry
+
+
+def _is_view(node: fx.Node) -> bool:
+    return node.target is getitem or getattr(node.target, "is_view", False)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    return _base(node.all_input_nodes[0]) if _is_view(node) else node
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield from _readers(user) if _is_view(user) else [user]
+
+
+def _bytes(node: fx.Node) -> int:
+    tensors = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+    return sum(math.prod(map(example, x.shape)) * x.itemsize for x in tensors)
