@@ -6,7 +6,7 @@ smallest size, and values that differ only by such a view are one node.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 
 import torch
@@ -139,6 +139,14 @@ def _own_order(node: Node) -> Layout:
 
 def fold(op: str, nodes: Sequence[Node]) -> Node:
     return functools.reduce(lambda left, right: apply(op, left, right), nodes)
+
+
+def addends(node: Node) -> Iterator[Node]:
+    if isinstance(node, Map) and node.op == "add":
+        for arg in node.args:
+            yield from addends(arg)
+    else:
+        yield node
 
 
 def opened(node: Node) -> tuple[str, tuple[Node, ...]]:

@@ -3,13 +3,24 @@
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import torch
 
 from coda_agent.graph.algebra import apply, constant, narrowed, opened, reduce, view
-from coda_agent.graph.nodes import Map, Node, Pick, Reduce, is_broadcast, is_number, reductions_in, unviewed
+from coda_agent.graph.nodes import (
+    Constant,
+    Map,
+    Node,
+    Pick,
+    Reduce,
+    View,
+    is_broadcast,
+    is_number,
+    reductions_in,
+    unviewed,
+)
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg", ast.Invert: "not"}
 _REDUCTIONS = {"sum", "mean", "max", "min", "var", "logsumexp"}
@@ -31,10 +42,6 @@ class Identity:
     result: str
     condition: Callable[[Match], object] = lambda match: True
 
-    @cached_property
-    def trees(self) -> list[ast.expr]:
-        return [ast.parse(side, mode="eval").body for side in (self.pattern, self.result)]
-
 
 def _m_is_a_statistic(match: Match) -> object:
     """One that is the same all along the reduction. Any other shift may be there to keep digits, and stays."""
@@ -55,6 +62,12 @@ def _x_is_not_picked(match: Match) -> bool:
 def _y_is_not_repeated(match: Match) -> bool:
     """Otherwise one division serves many elements."""
     return not is_broadcast(match.names["y"])
+
+
+def _y_can_join_m(match: Match) -> bool:
+    """If y is a number and m is repeated, one multiplication by y then serves many elements."""
+    m, x, y = (match.names[name] for name in "mxy")
+    return isinstance(y, Constant) and isinstance(m, View) and is_broadcast(m) and not is_broadcast(x)
 
 
 def _y_is_a_sum_of_exponentials(match: Match) -> bool:
@@ -98,6 +111,7 @@ IDENTITIES = (
     Identity("1 / sqrt(x)", "rsqrt(x)"),
     Identity("float(int(x))", "float(x)", lambda match: match.names["x"].kind == torch.bool),
     Identity("exp(x - log(y))", "exp(x) / y", _y_is_a_sum_of_exponentials),
+    Identity("m * (x * y)", "m * y * x", _y_can_join_m),
     Identity("x * sigmoid(x)", "silu(x)"),
     Identity("sigmoid(x) * x", "silu(x)"),
 )
@@ -106,14 +120,24 @@ IDENTITIES = (
 def simplify(node: Node) -> Node:
     """Applies the first identity that fits, and then any that fit the new parts of its result."""
     for identity in IDENTITIES if isinstance(node, Map | Reduce) else ():
-        if _matches(identity.trees[0], node, match := Match()) and identity.condition(match):
-            return _built(identity.trees[1], node.size, match)
+        if _matches(_parsed(identity.pattern), node, match := Match()) and identity.condition(match):
+            return _built(_parsed(identity.result), node.size, match)
     return node
+
+
+def built(expression: str, **names: Node) -> Node:
+    """An expression in maps of these nodes, which have one size."""
+    return _built(_parsed(expression), next(iter(names.values())).size, Match(names))
+
+
+@cache
+def _parsed(expression: str) -> ast.expr:
+    return ast.parse(expression, mode="eval").body
 
 
 def _call(tree: Any) -> tuple[str, list[ast.expr]]:
     if isinstance(tree, ast.Call):
-        return ast.unparse(tree.func), tree.args
+        return tree.func.id, tree.args  # type: ignore[attr-defined]
     return _OPERATORS[type(tree.op)], [tree.operand] if isinstance(tree, ast.UnaryOp) else [tree.left, tree.right]
 
 
@@ -137,7 +161,7 @@ def _matches(tree: Any, node: Node, match: Match) -> bool:
 
 def _built(tree: Any, size: int, match: Match) -> Node:
     like = match.reduction
-    if isinstance(tree, ast.Constant):
+    if isinstance(getattr(tree, "operand", tree), ast.Constant):  # a number, with its sign
         return constant(ast.literal_eval(tree), size)
     if isinstance(tree, ast.Name):
         node = constant(like.count, size) if tree.id == "n" else match.names[tree.id]

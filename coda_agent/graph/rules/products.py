@@ -1,12 +1,12 @@
 """Rules that move work into, past and out of matrix products."""
 
 import functools
-from collections.abc import Iterator
 from itertools import islice
 
 import torch
 
 from coda_agent.graph.algebra import (
+    addends,
     apply,
     concat,
     constant,
@@ -100,23 +100,15 @@ def join_sums(node: Node) -> Node | None:
     """Products that are added share one accumulator. A number that scales one moves to its stored operand."""
     if not isinstance(node, Map) or node.op != "add":
         return None
-    addends = list(islice(_addends(node), MAX_TERMS + 1))
-    products = {addend: found for addend in addends if (found := _as_product(addend))}
-    if len(products) < 2 or len(set(addends)) < len(addends) or len(addends) > MAX_TERMS:
+    terms = list(islice(addends(node), MAX_TERMS + 1))
+    products = {addend: found for addend in terms if (found := _as_product(addend))}
+    if len(products) < 2 or len(set(terms)) < len(terms) or len(terms) > MAX_TERMS:
         return None
     first, *others = products.values()
     if any((p.batch, p.rows, p.dtype, p.ids) != (first.batch, first.rows, first.dtype, first.ids) for p in others):
         return None
     total = _like(first, *(arg for found in products.values() for arg in found.args))
-    return fold("add", [total, *(addend for addend in addends if addend not in products)])
-
-
-def _addends(node: Node) -> Iterator[Node]:
-    if isinstance(node, Map) and node.op == "add":
-        for arg in node.args:
-            yield from _addends(arg)
-    else:
-        yield node
+    return fold("add", [total, *(addend for addend in terms if addend not in products)])
 
 
 def _as_product(node: Node) -> Product | None:

@@ -1,10 +1,24 @@
-"""The rule that makes each slice or transpose of a product a product of its own, from a view of the operand."""
+"""Rules for slices: of a product, which become products of their own, and of a gradient, which are put together."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 
-from coda_agent.graph.algebra import concat, rewrite, sunk, view
+from coda_agent.graph.algebra import addends, concat, fold, rewrite, sunk, view
 from coda_agent.graph.layout import Layout, columns, compose, dense, inverse, places, strided
-from coda_agent.graph.nodes import Concat, Graph, Map, Narrow, Node, View, rows_of, unviewed
+from coda_agent.graph.nodes import Concat, Graph, Map, Narrow, Node, View, is_number, rows_of, unviewed
+
+_MOST_SLICES = 16
+
+
+def join_slices(node: Node) -> Node | None:
+    """Autograd pads each slice's gradient with zeros, and adds them. They are the parts of one concatenation."""
+    terms = list(islice(addends(node), _MOST_SLICES + 1))
+    padded = [term for term in terms if isinstance(term, Concat) and any(is_number(part, 0) for part in term.args)]
+    if not 2 <= len(padded) <= len(terms) <= _MOST_SLICES or len({term.outer for term in padded}) > 1:
+        return None
+    outer, cuts = padded[0].outer, sorted({0, *(stop for term in padded for _, stop in term.bounds)})
+    ranges = (columns(outer, cuts[-1], start, stop) for start, stop in pairwise(cuts))
+    whole = concat([fold("add", [view(term, each) for term in padded]) for each in ranges], outer)
+    return fold("add", [whole, *(term for term in terms if term not in padded)])
 
 
 def slice_products(graph: Graph, is_narrow: Narrow) -> Graph:

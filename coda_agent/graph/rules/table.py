@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from coda_agent.graph.algebra import rewrite
 from coda_agent.graph.nodes import Graph, Narrow, Node
 from coda_agent.graph.rules import padding, products, softmax, statistics
+from coda_agent.graph.rules.activations import cheapen_activations
 from coda_agent.graph.rules.identities import simplify
-from coda_agent.graph.rules.slices import slice_products
+from coda_agent.graph.rules.slices import join_slices, slice_products
 from coda_agent.graph.rules.staging import stage_reductions
 
 
@@ -27,6 +28,8 @@ def _at_each_node(rule: Callable[[Node], Node | None]) -> Callable[[Graph, Narro
 RULES = (
     # The patterns in `identities`.
     Rule(_at_each_node(simplify)),
+    # cat(a, 0) + cat(0, b) = cat(a, b).
+    Rule(_at_each_node(join_slices)),
     # argmax(f(z - r)) = argmax(z), and likewise topk, for an increasing f and a statistic r of z's row.
     Rule(_at_each_node(statistics.rank_early)),
     # f(z, r)[label] = f(z[label], r), where r is a statistic of z's row.
@@ -51,6 +54,8 @@ RULES = (
     # y - logsumexp(z) = (y - max(z)) - log(sumexp(z)), where a mask or a bias may put all of z far from 0.
     Rule(_at_each_node(softmax.subtract_maximum)),
     Rule(_at_each_node(simplify)),
+    # 0.5 * x * (1 + tanh(...)) = gelu_tanh(x), and the like. An activation and its derivative share their gate.
+    Rule(lambda graph, _: cheapen_activations(graph)),
     # max(pad(z)) = max(z) for each group, and the like, where the padding only fills a last group and changes nothing.
     Rule(_at_each_node(padding.drop_padding), optional=True),
     # This comes last, since any change beneath a reduction undoes the transpose that staging gave it.
