@@ -32,15 +32,25 @@ def explain(
 def load(path: str | Path, *, backend: str | None = None, check_indices: bool = True) -> Kernel:
     """A program file, or a run's best program, as a callable on tensors in the task's input order.
 
+    It is differentiable: the first call that needs a gradient derives a backward program.
     A run refuses inputs whose ranks or sizes its task does not declare.
     One output comes back bare, several as a tuple. `backend="portable"` keeps it off the Hopper back end.
     `check_indices=False` never waits for the GPU: an index out of range then gives NaN instead of an error.
     """
-    from coda_agent.compiler import Kernel  # here, so that importing the package imports no torch
+    from coda_agent.compiler.runtime.differentiable import (
+        Loaded,
+    )  # here, so that importing the package imports no torch
 
     path = Path(path)
     if path.is_dir() or (path.name == "best.py" and path.with_name("run.json").exists()):
-        from coda_agent.runs.winner import load_winner
+        from coda_agent.runs.winner import read_winner
 
-        return load_winner(path if path.is_dir() else path.parent, backend, check_indices)
-    return Kernel(read_text(path), backend=backend, check_indices=check_indices)
+        source, guards, derivatives = read_winner(path if path.is_dir() else path.parent)
+        return Loaded(source, backend, check_indices, guards, derivatives, _derive)
+    return Loaded(read_text(path), backend, check_indices, derive=_derive)
+
+
+def _derive(*request: Any) -> Any:
+    from coda_agent.graph.derivatives import derive  # here, so that a call with no gradient imports no rewriter
+
+    return derive(*request)

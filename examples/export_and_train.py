@@ -1,4 +1,4 @@
-"""Solve an operator and its backward pass, export the two as one PyTorch op, and train through it."""
+"""Solve an operator, export it as a PyTorch op with its derived backward pass, and train through it."""
 
 import runpy
 import subprocess
@@ -14,13 +14,10 @@ def coda_agent(folder: str, *words: str) -> None:
     subprocess.run([sys.executable, "-m", "coda_agent", *words], cwd=folder, check=True)
 
 
-task = Path(__file__).with_name("gated_projection.yaml").read_text()
+task = Path(__file__).with_name("gated_projection.yaml")
 with tempfile.TemporaryDirectory() as folder:
-    # A backward task is the forward one, and the names of the inputs that need gradients.
-    for name, text in {"forward": task, "backward": task + "gradients: [w, bias]\n"}.items():
-        Path(folder, f"{name}.yaml").write_text(text)
-        coda_agent(folder, "solve", f"{name}.yaml", "--turns", "1", "--out", name)
-    coda_agent(folder, "export", "forward", "--backward", "backward")
+    coda_agent(folder, "solve", str(task.absolute()), "--turns", "1", "--out", "run")
+    coda_agent(folder, "export", "run")
     # In your own project, keep that file and write `from gated_projection import gated_projection`.
     gated_projection = runpy.run_path(f"{folder}/gated_projection.py")["gated_projection"]
 

@@ -20,7 +20,7 @@ def test_a_loaded_program_serves_any_shape_dtype_and_scalar(path):
         ((2, 5, 8), torch.float16, 2),
         ((8,), torch.float32, -1.0),
     ]:
-        a, w = torch.ones(shape, dtype=dtype), torch.ones(4, 8, dtype=dtype, requires_grad=True)
+        a, w = torch.ones(shape, dtype=dtype), torch.ones(4, 8, dtype=dtype)
         assert torch.equal(kernel(a, w, scale), a @ w.T * scale)
 
 
@@ -66,7 +66,7 @@ def test_a_tensor_with_no_plain_memory_is_refused(path):
 
 def test_torch_compile_calls_a_loaded_program_as_it_is(path):
     kernel = coda_agent.load(path)
-    compiled = torch.compile(lambda a, w: kernel(a + 1, w, 0.5) + 1, backend="eager")
+    compiled = torch.compile(lambda a, w: kernel(a + 1, w, 0.5) + 1, backend="eager", fullgraph=True)
     assert compiled(torch.ones(3, 8), torch.ones(4, 8)).unique().tolist() == [9]
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from coda_agent.compiler.lowering import Launch
     from coda_agent.compiler.plan import Plan
+    from coda_agent.compiler.runtime.differentiable import DifferentiableOp
     from coda_agent.compiler.runtime.executable import Executable
     from coda_agent.compiler.runtime.kernel import Kernel
     from coda_agent.compiler.runtime.ops import ProgramOp
@@ -13,9 +14,21 @@ if TYPE_CHECKING:
     from coda_agent.compiler.target import Target
     from coda_agent.compiler.toolchain.binaries import Resources
 
-__all__ = ["Executable", "Kernel", "Launch", "Plan", "ProgramOp", "Resources", "Target", "lower", "precompile"]
+__all__ = [
+    "DifferentiableOp",
+    "Executable",
+    "Kernel",
+    "Launch",
+    "Plan",
+    "ProgramOp",
+    "Resources",
+    "Target",
+    "lower",
+    "precompile",
+]
 
 _HOMES = {
+    "DifferentiableOp": "runtime.differentiable",
     "Executable": "runtime.executable",
     "Kernel": "runtime.kernel",
     "Launch": "lowering",

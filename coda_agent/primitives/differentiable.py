@@ -4,8 +4,10 @@ A program's *results* are its outputs, and then the new value of each argument t
 """
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +16,9 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from coda_agent.primitives import ir
 from coda_agent.primitives.dropout import KEPT, dropout
@@ -23,8 +28,8 @@ from coda_agent.primitives.mainloops import Product
 from coda_agent.primitives.maps import WHERE
 from coda_agent.primitives.meaning import Machine
 from coda_agent.primitives.saving import savable
-from coda_agent.primitives.sizes import Size
-from coda_agent.primitives.syntax import Syntax, parse
+from coda_agent.primitives.sizes import Size, solve
+from coda_agent.primitives.syntax import parse
 from coda_agent.primitives.verifier import verify
 
 Tensors = tuple[Tensor, ...]
@@ -37,13 +42,16 @@ def result_views(program: Program) -> list[View]:
     return [*program.outputs, *(View(buffers[index], buffers[index].shape) for index in program.mutated)]
 
 
-def results(program: Program, arguments: Sequence[Any], saved: Sequence[str] = ()) -> tuple[Tensors, Tensors]:
+def results(
+    program: Program, arguments: Sequence[Any], saved: Sequence[str] = (), precise: bool = True
+) -> tuple[Tensors, Tensors]:
     """The results, and the values of these names. Given fp64 tensors, it works in fp64 and rounds nothing.
 
-    What follows a saved value is computed from that very tensor, so a tracer can cut the graph there.
+    What follows a saved value is computed from that very tensor, so a tracer can cut the graph there. Unless it is
+    `precise`, every product is rounded to its operands' dtype, as in eager PyTorch.
     """
     values = savable(program)
-    machine = _Differentiable(arguments, {values[name].source: values[name].view for name in saved})
+    machine = _Differentiable(arguments, {values[name].source: values[name].view for name in saved}, precise)
     for block in program.blocks:
         machine.run(block)
     found = tuple(machine.held(view) for view in result_views(program))
@@ -78,34 +86,49 @@ def as_reference(source: str, saved: Sequence[str], dtypes: Sequence[str | None]
         given = list(map(described, arguments))
         if any(isinstance(x, Described) and x.dtype == torch.float64 for x in given):
             given = [replace(x, dtype=ir.DTYPES[name]) if name else x for x, name in zip(given, dtypes, strict=True)]
-        found, kept = results(verified_unseen(syntax, given), arguments, saved)
+        with unseen():
+            program = verify(syntax, given)
+        found, kept = results(program, arguments, saved, precise=False)
         return *found, *kept
 
     return reference
 
 
-def verified_unseen(syntax: Syntax, arguments: Sequence[Any]) -> Program:
+@contextmanager
+def unseen() -> Iterator[None]:
     """The verifier does arithmetic with tensors of its own, which no tracer should see."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        return verify(syntax, arguments)
+        yield
 
 
 class _Differentiable(Machine):
-    def __init__(self, arguments: Sequence[Any], saved: Mapping[Store | Node, View]) -> None:
+    def __init__(self, arguments: Sequence[Any], saved: Mapping[Store | Node, View], precise: bool) -> None:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         self.exact = any(x.dtype == torch.float64 for x in tensors)
         super().__init__(arguments, not self.exact, torch.float64 if self.exact else torch.float32)
         self.traced = any(x.is_meta or is_fake(x) for x in tensors)
         numbers = (*arguments, *(size for x in tensors for size in x.shape))
-        self.environment: Any = next((n.node.shape_env for n in numbers if isinstance(n, torch.SymInt)), None)
-        self.saved, self.kept = saved, dict[Store | Node, Tensor]()
+        self.symbolic = {n.node.expr: n for n in numbers if isinstance(n, torch.SymInt)}
+        self.precise, self.saved, self.kept = precise, saved, dict[Store | Node, Tensor]()
         self.stored: dict[Buffer, Tensor] = {}  # in their own dtypes
         self.factors: dict[Node, Tensor] = {}  # the first operand of each product of two values
 
     def sizes(self, sizes: Any) -> Any:
         if isinstance(sizes, tuple | list):
             return tuple(map(self.sizes, sizes))
-        return self.environment.create_symintnode(sizes.formula, hint=int(sizes)) if isinstance(sizes, Size) else sizes
+        return self.size(sizes.formula) if isinstance(sizes, Size) else sizes
+
+    def size(self, formula: Any) -> Any:
+        """By arithmetic on the arguments' own sizes, which a tracer can follow."""
+        if formula not in self.symbolic:
+            given = {sympy.Dummy(integer=True, positive=True): each for each in self.symbolic}
+            numbers = {name: self.symbolic[each] for name, each in given.items()}
+            spelt = formula.xreplace({each: name for name, each in given.items() if not each.is_Symbol})
+            spelt = spelt.xreplace(solve(given)[0])
+            if formula.is_polynomial():
+                spelt = FloorDiv(*sympy.fraction(sympy.together(spelt)))
+            return sympy_interp(PythonReferenceAnalysis, numbers, spelt)
+        return self.symbolic[formula]
 
     def narrowed(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         return value if self.exact and dtype.is_floating_point else value.to(dtype)
@@ -150,46 +173,53 @@ class _Differentiable(Machine):
             self.memory[buffer] = self.kept[store].to(self.memory[buffer].dtype)
 
     def reduce(self, reduction: Reduction, tiles: Sequence[Tensor], block: Block) -> Tensor:
-        statistic = reduction.statistic
-        if statistic.name in ("topk", "argtopk"):
-            return self.ranked(reduction, tiles[0], block)
+        if reduction in self.reduced:  # another statistic needed it first
+            return self.reduced[reduction]
         if reduction.axis == "row":  # in its own shape, since autograd may hold this very tensor
-            tiles = [_shaped(tile, (*self.sizes(block.row_shape), tile.shape[1])) for tile in tiles]
-        return self.statistic(reduction, super().reduce(reduction, tiles, block))
+            tiles = [_shaped(tile, (*self.sizes(block.row_shape), tile.shape[-1])) for tile in tiles]
+
+        def by(meaning: Callable[..., Tensor]) -> Tensor:
+            ours = replace(reduction, statistic=replace(reduction.statistic, meaning=meaning))
+            return Machine.reduce(self, ours, tiles, block)
+
+        def sibling(name: str) -> Reduction | None:
+            """Another statistic of the same elements."""
+            key = name, reduction.axis, reduction.value, reduction.statistic.options
+            others = (x for x in block.reductions if (x.statistic.name, x.axis, x.value, x.statistic.options) == key)
+            return next(others, None)
+
+        def of(other: Reduction) -> Tensor:
+            self.reduced[other] = self.reduce(other, tiles[:1], block)
+            return self.reduced[other]
+
+        name, meaning = reduction.statistic.name, reduction.statistic.meaning
+        if reduction.axis == "group":
+            return self.statistic(reduction, by(meaning))
+        if name == "argtopk":
+            return self.statistic(reduction, by(lambda x: self.top(x, *reduction.statistic.options)))
+        if name == "topk":  # the values at its indices, so that the two agree where the indices were saved
+            indices = (
+                of(other) if (other := sibling("argtopk")) else by(lambda x: self.top(x, *reduction.statistic.options))
+            )
+            return self.statistic(reduction, by(lambda x: x.gather(-1, indices)))
+        if name == "expectation" and (other := sibling("logsumexp")):
+            # Through the softmax itself, a backward pass would take both statistics again, and so store the logits.
+            lse, mean = of(other).detach()[..., None], self.statistic(reduction, by(meaning).detach())
+            model = by(lambda z, x: ((z - lse).exp() * (x - mean[..., None]).where(z != -math.inf, 0)).sum(-1))
+            return _Modelled.apply(mean, model)
+        return self.statistic(reduction, by(meaning))
 
     def statistic(self, reduction: Reduction, value: Tensor) -> Tensor:
         node = next((node for node in self.saved if isinstance(node, Node) and node.attribute is reduction), None)
         return self.keep(node, value) if node else value
 
-    def ranked(self, reduction: Reduction, tile: Tensor, block: Block) -> Tensor:
-        """A top-k's values are those at its indices, so the two agree even where the indices were saved."""
-        k, largest = reduction.statistic.options
-        same = (
-            other
-            for other in block.reductions
-            if (other.statistic.name, other.statistic.options) == ("argtopk", (k, largest))
-            and (other.axis, other.value, other.span) == (reduction.axis, reduction.value, reduction.span)
-        )
-        indices = next(same, reduction)
-
-        def order(x: Tensor) -> Tensor:  # only a sort has the language's order for ties, and no tracer follows one
-            return (x.topk(k, -1, bool(largest)) if self.traced else x.sort(stable=True, descending=bool(largest)))[1]
-
-        def by(meaning: Callable[[Tensor], Tensor]) -> Tensor:
-            ours = replace(reduction, statistic=replace(reduction.statistic, meaning=meaning))
-            return Machine.reduce(self, ours, [tile], block)
-
-        if reduction.axis == "group":  # a short last group makes several tensors of it
-            return self.statistic(reduction, by(reduction.statistic.meaning))
-        if indices not in self.reduced:
-            self.reduced[indices] = self.statistic(indices, by(lambda x: order(x)[..., :k]))
-        found = self.reduced[indices]
-        return found if reduction.statistic.name == "argtopk" else by(lambda x: x.gather(-1, found))
+    def top(self, x: Tensor, k: int, largest: int) -> Tensor:
+        """Only a sort has the language's order for ties, but the rewriter knows only `topk`."""
+        ranked = x.topk(k, -1, bool(largest)) if self.traced else x.sort(stable=True, descending=bool(largest))
+        return ranked.indices[..., :k]
 
     def value(self, node: Node, operands: list[Tensor], block: Block | None) -> Tensor:
         value = self.computed(node, operands, block)
-        if node.op is ir.ACCUMULATOR and node in self.saved:
-            value = self.keep(node, value)
         if block and (store := self.stand_ins.get(node)):
             value = self.keep(store, value)
         return value
@@ -201,10 +231,9 @@ class _Differentiable(Machine):
         if op in (ir.CONSTANT, ir.SIZE, ir.SCALAR_ARGUMENT):
             return torch.full((), self.number(node), dtype=self.dtypes[node.kind], device=self.device)
         if op is ir.ACCUMULATOR and block and isinstance(block.mainloop, Product):
-            # Rounding a product could change which element wins, and so move a gradient to another.
-            ranks = not self.traced and any(each.statistic.name in _RANKING for each in block.reductions)
-            product = block.mainloop.meaning(_Operands(self.read if ranks else self.held), node.attribute)
-            return product.to(self.dtypes["float"]).reshape(self.sizes((block.rows, block.width)))
+            return self.accumulator(node, block, block.mainloop)
+        if op is ir.ACCUMULATOR and node in self.saved:
+            return self.keep(node, super().value(node, operands, block))
         if op is ir.LOAD and operands and self.traced:
             return self.read(node.attribute)[operands[0].flatten()]
         if op is KEPT:
@@ -215,6 +244,25 @@ class _Differentiable(Machine):
         if op is WHERE and node.operands[0].op is KEPT:  # as one step, since at a `p` of 1 the scale is infinite
             return self.dropped(self.factors[node.operands[1]].expand(operands[0].shape), node.operands[0])
         return super().value(node, operands, block)
+
+    def accumulator(self, node: Node, block: Block, mainloop: Product) -> Tensor:
+        def product(read: Callable[[View], Tensor]) -> Tensor:
+            if mainloop.batch == 1 and type(mainloop) is Product:  # `mm` gives each gradient its operand's strides
+                terms = mainloop.sums[node.attribute]
+                total = functools.reduce(torch.add, (read(x.left).squeeze(0) @ read(x.right).squeeze(0) for x in terms))
+            else:
+                total = mainloop.meaning(_Operands(read), node.attribute)
+            return _shaped(total, self.sizes((block.rows, block.width)))
+
+        rounded = product(self.held)
+        if node in self.saved:
+            return self.keep(node, rounded)
+        # Rounding a product could change which element wins, or set it against a softmax's sum of other values.
+        kept = {source.attribute for source in self.saved if isinstance(source, Node)}
+        names = {each.statistic.name for each in block.reductions if each in kept or each.statistic.name in _RANKING}
+        if self.precise and names - {"sum", "var"} and rounded.dtype.itemsize == 2:
+            return _Modelled.apply(product(lambda view: self.read(view).detach()), rounded)
+        return rounded.to(self.dtypes["float"])
 
     def dropped(self, x: Tensor, mask: Node) -> Tensor:
         return dropout(x, self.number(mask.operands[1]), self.factors[mask])
@@ -230,10 +278,10 @@ class _Differentiable(Machine):
     def formula(self, formula: Any) -> Tensor:
         """Arithmetic on symbolic sizes, as a tensor."""
         if formula.is_number or (formula.is_integer and formula.is_polynomial()):
-            number = self.environment.create_symintnode(formula, hint=None) if formula.free_symbols else formula
-            kind: ir.Kind = "int" if formula.is_integer else "float"
-            number = number if formula.free_symbols else (int if formula.is_integer else float)(number)
-            return torch.full((), number, dtype=self.dtypes[kind], device=self.device)
+            number = self.size(formula) if formula.free_symbols else (int if formula.is_integer else float)(formula)
+            return torch.full(
+                (), number, dtype=self.dtypes["int" if formula.is_integer else "float"], device=self.device
+            )
         if formula.is_Mul or formula.is_Pow:
             above, below = sympy.fraction(formula)
             if below != 1:
@@ -244,6 +292,19 @@ class _Differentiable(Machine):
             floats = (x.to(self.dtypes["float"]) for x in operands[conditions:])
             return formula.meaning(*(x != 0 for x in operands[:conditions]), *floats).to(self.dtypes["float"])
         return functools.reduce(next(fold for kind, fold in FOLDS.items() if isinstance(formula, kind)), operands)
+
+
+class _Modelled(torch.autograd.Function):
+    """A value that has the derivative of another tensor, its model. Nothing reads the model's own value."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, model: Tensor) -> Tensor:
+        ctx.dtype = model.dtype
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient.to(ctx.dtype)
 
 
 class _Operands:

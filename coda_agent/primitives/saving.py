@@ -65,7 +65,7 @@ def worth_saving(program: Program) -> list[str]:
         if source.op is ir.ACCUMULATOR:
             return stores_its_product(value.block)
         statistic = source.attribute.statistic
-        if statistic.kind == "int" or statistic.name in ("sum", "var"):
+        if statistic.kind == "int" or statistic.name in ("sum", "var", "topk"):
             return True
         # The gradient of a maximum or a softmax sets the statistic against its own elements, so both must come from the
         # same values: to the last bit for a maximum, and unrounded for a softmax.

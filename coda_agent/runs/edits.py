@@ -6,9 +6,15 @@ A digest shows a slip or a careless edit. It is no signature, which is why a rep
 from collections.abc import Iterator
 from pathlib import Path
 
+from coda_agent.errors import InputError
 from coda_agent.runs.record import Record, digest
 from coda_agent.runs.storage import BEST_FILE
 from coda_agent.runs.transcript import turn_names
+
+
+def require_unedited(record: Record, path: Path) -> None:
+    if edits := [*record_edits(record), *best_file_edits(record, path if path.is_dir() else path.parent)]:
+        raise InputError(f"{path} has changed since it was checked: {edits[0]}")
 
 
 def record_edits(record: Record) -> Iterator[str]:

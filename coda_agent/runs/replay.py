@@ -48,12 +48,15 @@ def record_to_replay(file: Path) -> Record:
 
 def task_to_replay(record: Record, origin: str, trust: bool) -> Task:
     """The record's task, if its code may run. None of it runs here."""
+    from coda_agent.runs.backward import as_we_write_it
     from coda_agent.tasks import builtin_names, load_task, parse_task
 
     recorded = parse_task(record.task.text, f"{origin} (its task)")
     # The digest is worked out here, and what then runs is our own file, so a record gains nothing by a claim.
     if recorded.name in builtin_names() and (ours := load_task(recorded.name)).digest == recorded.digest:
         return ours
+    if backward := as_we_write_it(recorded):
+        return backward
     if not trust:
         raise InputError(
             f"the task of {origin} is not a built-in one, and replaying it runs the Python code in it:\n\n"

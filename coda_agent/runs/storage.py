@@ -17,6 +17,7 @@ from coda_agent.text import read_text
 
 RECORD_FILE = "run.json"
 BEST_FILE = "best.py"
+BACKWARD_FOLDER = "backward"  # inside a run's, with the run that solved its winner's backward pass
 
 
 def read_record(path: Path) -> Record:

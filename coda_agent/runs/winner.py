@@ -7,27 +7,49 @@ from pathlib import Path
 
 import torch
 
-from coda_agent.compiler import Kernel
+from coda_agent.compiler.runtime.derivative import Derivative
 from coda_agent.errors import InputError
-from coda_agent.primitives import parse
+from coda_agent.primitives import parse, verify
+from coda_agent.primitives.differentiable import result_views
+from coda_agent.runs.backward import subject_of
+from coda_agent.runs.edits import require_unedited
 from coda_agent.runs.record import Record
-from coda_agent.runs.storage import BEST_FILE, RECORD_FILE, read_record
+from coda_agent.runs.storage import BACKWARD_FOLDER, BEST_FILE, RECORD_FILE, read_record
 from coda_agent.tasks import Task, parse_task
 from coda_agent.tasks.guards import guards
 from coda_agent.tasks.sizes import Size, parse_size
 from coda_agent.text import read_text
 
 
-def load_winner(folder: Path, backend: str | None, check_indices: bool) -> Kernel:
-    """None of the task's code runs."""
+def read_winner(folder: Path) -> tuple[str, str | None, list[Derivative]]:
+    """Its source, its guards, and any backward program that was solved for it. None of the task's code runs."""
     if not (folder / BEST_FILE).exists():
         raise InputError(f"{folder} has no {BEST_FILE}: it is not a run, or the run found no correct program")
-    source, text = read_text(folder / BEST_FILE), None
-    if (folder / RECORD_FILE).exists():
-        record = read_record(folder)
-        task = parse_task(record.task.text, f"{folder} (its task)")
-        text = winner_guards(record, task, _derived_shapes(record, task))
-    return Kernel(source, backend=backend, check_indices=check_indices, guards=text)
+    source = read_text(folder / BEST_FILE)
+    if not (folder / RECORD_FILE).exists():
+        return source, None, []
+    record = read_record(folder)
+    task = parse_task(record.task.text, f"{folder} (its task)")
+    return source, winner_guards(record, task, _derived_shapes(record, task)), solved_derivatives(folder, task, source)
+
+
+def solved_derivatives(folder: Path, task: Task, source: str) -> list[Derivative]:
+    """The winner of the run's backward run, if there is one and it was solved for this very program."""
+    if not (inner := folder / BACKWARD_FOLDER).joinpath(RECORD_FILE).exists():
+        return []
+    record = read_record(inner)
+    backward = parse_task(record.task.text, f"{inner} (its task)")
+    subject = subject_of(backward)
+    if not (record.best and record.best.program and subject and subject.is_of(source)):
+        return []
+    require_unedited(record, inner)
+    names, results = (
+        [entry.name for entry in task.declared],
+        result_views(verify(parse(source), task.placeholders(task.shapes[0]))),
+    )
+    upstream = tuple(at for at, view in enumerate(results) if view.dtype.is_floating_point)
+    gradients = tuple(map(names.index, backward.gradients))
+    return [Derivative(gradients, subject.saved, upstream, record.best.program, winner_guards(record, backward))]
 
 
 def winner_guards(record: Record, task: Task, derived: Mapping[str, Sequence[Size]] = {}) -> str:

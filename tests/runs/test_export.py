@@ -151,9 +151,15 @@ def test_views_numbers_and_unused_outputs_survive_the_export(tmp_path):
         pool(x, shift.detach(), torch.tensor(3.0, requires_grad=True), 8)
 
 
-def test_without_a_backward_run_differentiating_is_an_error(pair, tmp_path):
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        output_and_gradients(exported(tmp_path, pair[0]))
+@pytest.mark.filterwarnings("error::coda_agent.compiler.runtime.gradients.GradientWarning")
+def test_without_a_backward_run_it_carries_a_derived_backward_pass(pair, tmp_path, device):
+    mlp = exported(tmp_path, pair[0])
+    assert_right(mlp, tolerance=1e-5, dtype=torch.float32, device=device)
+    assert_right(torch.autocast(device, torch.bfloat16)(mlp), dtype=torch.float32, device=device)
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert_right(compiled, device=device)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_right(compiled, sizes={"M": 33, "D": 16, "H": 16}, device=device)
 
 
 @pytest.mark.parametrize("name", [name for name in builtin_names() if not load_task(name).gradients][::3])
@@ -228,10 +234,14 @@ def test_the_command_writes_a_module_that_imports_nothing_of_the_agent(cli, pair
     command = ["export", pair[0], "--backward", pair[1], "--json"]
     status, output, _ = cli(*command)
     assert (status, json.loads(output)["module"]) == (0, "mlp_bias_gelu.py")
-    assert [cli(*command)[0], cli(*command, "--force")[0], cli("export", pair[0], "--time")[0]] == [2, 0, 2]
-    script = "import mlp_bias_gelu, sys; print(*{m.split('.')[1] for m in sys.modules if m.startswith('coda_agent.')})"
+    assert [cli(*command)[0], cli(*command, "--force")[0], cli("export", pair[0], "--force")[0]] == [2, 0, 0]
+    script = (
+        "import mlp_bias_gelu, sys, torch; x = torch.ones(8, 8, requires_grad=True)\n"
+        "mlp_bias_gelu.mlp_bias_gelu(x, x, x[0], x)[0].sum().backward()\n"
+        "print(*{m.split('.')[1] for m in sys.modules if m.startswith('coda_agent.')})"
+    )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert set(loaded.split()) & {"compiler", "tasks", "evaluator", "runs", "agent", "cli"} == {"compiler"}
+    assert set(loaded.split()) & {"compiler", "graph", "tasks", "evaluator", "runs", "agent", "cli"} == {"compiler"}
 
 
 @pytest.mark.gpu

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from coda_agent.cli.output import JsonFlag, RunFolder, emit_json, say, show_table
-from coda_agent.errors import InputError, MachineError
+from coda_agent.cli.output import JsonFlag, RunFolder, emit_json, say, show_table, warn
+from coda_agent.errors import MachineError
 from coda_agent.runs.replay import task_to_replay
 from coda_agent.text import write_text
 
@@ -21,10 +21,12 @@ commands = typer.Typer()
 @commands.command()
 def export(
     run: RunFolder,
-    backward: Annotated[Path | None, typer.Option(metavar="RUN", help="The run that solved its backward task.")] = None,
+    backward: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="A backward task's run, in place of the derived pass.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE.py", help="By default, the task's name.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
-    time: Annotated[bool, typer.Option("--time", help="Time the joined pair on the GPU, with its memory.")] = False,
+    time: Annotated[bool, typer.Option("--time", help="Time both passes on the GPU, with their memory.")] = False,
     trust: Annotated[bool, typer.Option("--trust", help="Let --time run a task that is not built in.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -32,20 +34,20 @@ def export(
     import torch
 
     from coda_agent.runs.export import function_name, module_source, read_solved
+    from coda_agent.runs.export.timing import with_gradients
 
-    if time and not backward:
-        raise InputError("--time measures a joined pair: give --backward too")
     forward, joined = read_solved(run), read_solved(backward) if backward else None
-    source, function = module_source(forward, joined), function_name(forward.task)
-    timed = task_to_replay(joined.record, joined.origin, trust) if joined and time else None
+    timed = task_to_replay((joined or forward).record, (joined or forward).origin, trust) if time else None
+    timed = with_gradients(timed, forward.program) if timed and not joined else timed
     if timed and not torch.cuda.is_available():
         raise MachineError("--time needs a CUDA GPU, and PyTorch sees none")
+    source, function = module_source(forward, joined, warn), function_name(forward.task)
     out = out or Path(f"{function}.py")
     write_text(out, source, if_taken="" if force else "choose another --out, or add --force")
-    say(f"Wrote {out}, which defines `{function}`, {'with' if joined else 'without'} a backward pass.")
+    say(f"Wrote {out}, which defines `{function}`, with a backward pass.")
     timings = _time(runpy.run_path(str(out))[function], timed) if timed else []
     if json:
-        emit_json({"module": str(out), "function": function, "backward": bool(joined), "timings": timings})
+        emit_json({"module": str(out), "function": function, "backward": True, "timings": timings})
 
 
 def _time(exported: Any, task: "Task") -> list[dict[str, Any]]:

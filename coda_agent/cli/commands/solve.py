@@ -1,6 +1,6 @@
 """`solve` and `resume`: the loop, with an author that we call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -32,6 +32,8 @@ BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="The model's se
 MaxCost = Annotated[float | None, typer.Option(metavar="DOLLARS", help="The most that the run may cost.")]
 MaxTokens = Annotated[int | None, typer.Option(metavar="N", help="The most tokens, in and out, that the run may use.")]
 MaxTime = Annotated[float | None, typer.Option(metavar="SECONDS", help="The longest that the run may take.")]
+BackwardFlag = Annotated[bool, typer.Option("--backward", help="Then solve the winner's backward pass too.")]
+Authors = Callable[["Task", Settings], agent.Author]
 
 
 @commands.command()
@@ -54,6 +56,7 @@ def solve(
     max_cost: MaxCost = None,
     max_tokens: MaxTokens = None,
     max_time: MaxTime = None,
+    backward: BackwardFlag = False,
     out: OutFolder = None,
     json: JsonFlag = False,
 ) -> None:
@@ -61,8 +64,9 @@ def solve(
     settings = changed(Settings(), context.params | {"draft": draft and model != DEFAULT_AUTHOR})
     loaded = sound_task(task)
     author = agent.make_author(model, loaded, settings)
+    authors = _backward_authors(model, loaded, settings) if backward else None
     with Run.create(agent.new_record(loaded, author.credit, settings), out) as run:
-        _finish(run, loaded, author, json)
+        _finish(run, loaded, author, json, authors)
 
 
 @commands.command()
@@ -75,6 +79,7 @@ def resume(
     max_time: MaxTime = None,
     model: Annotated[str | None, typer.Option(metavar="SPEC", help="The run's author again, if it held a key.")] = None,
     base_url: BaseUrl = None,
+    backward: BackwardFlag = False,
     json: JsonFlag = False,
 ) -> None:
     """Go on with a run of yours from where it stopped. Limits count what it has already used."""
@@ -92,7 +97,7 @@ def resume(
         task = agent.task_of(record)
         author = agent.make_author(spec, task, settings)
         record.settings = without_keys(settings)
-        _finish(run, task, author, json)
+        _finish(run, task, author, json, _backward_authors(spec, task, settings) if backward else None)
 
 
 def sound_task(name_or_path: str) -> "Task":
@@ -116,7 +121,23 @@ def changed(settings: Settings, options: Mapping[str, Any]) -> Settings:
         raise InputError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
 
 
-def _finish(run: Run, task: "Task", author: agent.Author, json: bool) -> None:
+def _finish(run: Run, task: "Task", author: agent.Author, json: bool, backward: Authors | None) -> None:
+    status, summary, words = _run_to_end(run, task, author), _summary(run), _in_words(run)
+    if backward:
+        summary["backward"] = None
+    if backward and run.record.solved and status == 0 and not run.record.stopped_short:
+        from coda_agent.agent.backward import open_backward_run
+
+        if opened := open_backward_run(run, task, warn):
+            with opened[0] as inner:
+                status = _run_to_end(inner, opened[1], backward(opened[1], inner.record.settings))
+                summary["backward"], words = _summary(inner), f"{words}\n\nThe backward pass:\n\n{_in_words(inner)}"
+    publish(json, summary, words)
+    raise typer.Exit(status)
+
+
+def _run_to_end(run: Run, task: "Task", author: agent.Author) -> int:
+    """Its exit status."""
     warn(f"{task.name}: recording in {run.folder}")
     if author.credit.kind == "model" and cost_of(Usage(), author, run.record.settings) is None:
         warn(f"the price of {author.credit.name} is not known; --price gives it, and --max-tokens limits the run")
@@ -127,8 +148,18 @@ def _finish(run: Run, task: "Task", author: agent.Author, json: bool) -> None:
         status = _INTERRUPTED_STATUS
     if ending := run.record.ending:
         warn(f"stopped: {ending.detail}{_advice(run, ending.reason, terms_of(author).free)}")
-    publish(json, _summary(run), _in_words(run))
-    raise typer.Exit(status)
+    return status
+
+
+def _backward_authors(spec: str, task: "Task", settings: Settings) -> Authors:
+    """This refuses a task that can have no backward task, before any reply is bought."""
+    from coda_agent.runs.backward import require_backward_task
+
+    require_backward_task(task)
+    # A record holds no key, so the server's address comes from the command.
+    return lambda task, recorded: agent.make_author(
+        spec, task, recorded.model_copy(update={"base_url": settings.base_url})
+    )
 
 
 def exit_status(record: Record) -> int:

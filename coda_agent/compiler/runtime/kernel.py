@@ -14,12 +14,12 @@ from coda_agent.compiler.memory import TMA_ALIGNMENT
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.classes import class_of
 from coda_agent.compiler.runtime.executable import Executable, capturing, device_of, materialized
-from coda_agent.compiler.runtime.gradients import NoGradient, refuse_tangents
 from coda_agent.compiler.runtime.tuning import lower
 from coda_agent.compiler.target import Target
 from coda_agent.errors import InputError
 from coda_agent.primitives import Argument, parse, verify
 from coda_agent.primitives.ir import Program, parts_of, quantization_of
+from coda_agent.primitives.saving import saving
 from coda_agent.primitives.verifier import check_assertions
 
 MAX_REMEMBERED = 1024
@@ -32,7 +32,8 @@ class Kernel:
     """Each new combination of dtypes, shapes and strides is verified and lowered once; compiled code is shared.
 
     With `check_indices=False` a call never waits for the GPU, and an index out of range gives NaN instead of an error.
-    `guards` is a second program, of `assert` lines alone, that the arguments' sizes must meet.
+    `guards` is a second program, of `assert` lines alone, that the arguments' sizes must meet. `saved` names the
+    values that it returns after its outputs, for a backward pass.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class Kernel:
         tune: bool = True,
         check_indices: bool = True,
         guards: str | None = None,
+        saved: Sequence[str] = (),
     ) -> None:
         self.source, self.backend, self.tune, self.check_indices = source, backend, tune, check_indices
-        self.guards, self._syntax = guards, parse(source)
+        self.guards, self.saved, self._syntax = guards, tuple(saved), parse(source)
         self._guards = parse(guards) if guards else None
         self._executables: dict[Hashable, Executable] = {}
         self._plans: dict[Hashable, dict[int, Plan]] = {}  # by size class
@@ -52,11 +54,11 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Loaded machine code belongs to one process, so a copy starts without."""
-        return type(self), (self.source, self.backend, self.tune, self.check_indices, self.guards)
+        return type(self), (self.source, self.backend, self.tune, self.check_indices, self.guards, self.saved)
 
     def __call__(self, *arguments: Argument) -> Any:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(arguments)
+            return self._run_compiled(arguments)
         if torch._C._is_torch_function_mode_enabled():  # such as a default device, which slows every tensor's attribute
             if get_proxy_mode():
                 raise InputError(UNTRACEABLE)
@@ -64,28 +66,24 @@ class Kernel:
                 return self._run(arguments)
         return self._run(arguments)
 
+    def _run_compiled(self, arguments: Sequence[Argument]) -> Any:
+        return torch.compiler.disable(self._run)(arguments)
+
     def _run(self, arguments: Sequence[Argument]) -> Any:
         if torch._C._is_tracing():
             raise InputError(UNTRACEABLE)
         if forward_ad._current_level >= 0:
             refuse_tangents(arguments)
-        executable = self._executables.get(self._key(arguments)) or self._lower(arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            outputs = self._run_with_history(executable, arguments)
-        else:
-            outputs = executable.run(arguments, None, self.check_indices)
+            return self._run_with_gradients(arguments)
+        executable = self._executables.get(self._key(arguments)) or self._lower(arguments)
+        outputs = executable.run(arguments, None, self.check_indices)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _run_with_history(self, executable: Executable, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-        """An output that only views an argument gets its true gradient, from PyTorch."""
-        for index in executable.program.mutated:  # first, so that a write that PyTorch forbids is not made
-            if arguments[index].is_floating_point():
-                NoGradient.apply(arguments[index], *(x for x in arguments if x is not arguments[index]))
-        outputs = executable.run(arguments, None, self.check_indices)
-        for view, output in zip(executable.program.outputs, outputs, strict=True):
-            if view.buffer.argument is None and output.is_floating_point() and not output.requires_grad:
-                NoGradient.apply(output if output._base is None else output._base, *arguments)
-        return outputs
+    def _run_with_gradients(self, arguments: Sequence[Argument]) -> Any:
+        raise InputError(
+            "a bare `Kernel` has no gradient: get the program from `coda_agent.load`, or detach its inputs"
+        )
 
     def executable(self, *arguments: Argument) -> Executable:
         return self._executables.get(self._key(arguments)) or self._lower(arguments)
@@ -99,31 +97,31 @@ class Kernel:
                 for x in arguments
             ]
         except RuntimeError:  # a sparse tensor, for one, has no address
-            _check_tensors(arguments)
+            check_tensors(arguments)
             raise
         return self._multiplies_fp32 and fp32_precision(), *signatures
 
     def _lower(self, given: Sequence[Argument]) -> Executable:
         lazy = tuple(index for index, argument in enumerate(given) if _is_lazy(argument))
         arguments = materialized(given, lazy)
-        _check_tensors(arguments)
+        check_tensors(arguments)
         if self._guards:
             check_assertions(self._guards, arguments)
         device = device_of(arguments)
         with torch.no_grad():
-            program = verify(self._syntax, arguments)
+            program = saving(verify(self._syntax, arguments), self.saved)
             self._multiplies_fp32 |= _multiplies_fp32(program)
             size_class = device, self._multiplies_fp32 and fp32_precision(), class_of(program, arguments)
             plans = self._plans.get(size_class)
             executable = lower(program, arguments, Target.of(device), self.backend, self.tune and not plans, plans)
         executable = replace(executable, lazy=lazy) if lazy else executable
         if plans or not capturing(device):  # nothing can be tuned during a capture, so a later call should try again
-            _remember(self._plans, size_class, plans or executable.plans)
-            _remember(self._executables, self._key(given), executable)
+            remember(self._plans, size_class, plans or executable.plans)
+            remember(self._executables, self._key(given), executable)
         return executable
 
 
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(table) >= MAX_REMEMBERED:
         table.pop(list(table)[0], None)  # noqa: RUF015  (an iterator would fail if another thread added an entry)
     table[key] = value
@@ -150,7 +148,7 @@ def _is_lazy(argument: Argument) -> bool:
     return argument.is_neg() or argument._is_zerotensor() or torch._C._dispatch_keys(argument).has(PYTHON_DISPATCH)
 
 
-def _check_tensors(arguments: Sequence[Argument]) -> None:
+def check_tensors(arguments: Sequence[Argument]) -> None:
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     for tensor in tensors:
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -161,3 +159,9 @@ def _check_tensors(arguments: Sequence[Argument]) -> None:
                 raise InputError(f"kernels take dense tensors, and this {name} has no plain memory of its own")
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise InputError(f"a kernel's tensors are on one device, but these are on {' and '.join(sorted(devices))}")
+
+
+def refuse_tangents(arguments: Sequence[Any]) -> None:
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None:
+            raise InputError(f"kernels have no forward-mode derivative, but argument {index + 1} has a tangent")

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from coda_agent.compiler.runtime import fakes
-from coda_agent.compiler.runtime.gradients import refuse_tangents
-from coda_agent.compiler.runtime.kernel import PLAIN_TENSORS, Kernel
+from coda_agent.compiler.runtime.kernel import PLAIN_TENSORS, Kernel, refuse_tangents
 from coda_agent.compiler.runtime.overlaps import check_apart
 from coda_agent.errors import InputError
 from coda_agent.primitives import parse
-from coda_agent.primitives.ir import quantization_of
+from coda_agent.primitives.ir import Described, Program, quantization_of
 
 # For each type in a schema, the values that the dispatcher would pass on as they are.
 UNCONVERTED = {
@@ -32,10 +31,12 @@ UNDECLARED_WRITE = (
 
 
 class Op:
-    """It is set up like the result of `torch.library.custom_op`."""
+    """It is set up like the result of `torch.library.custom_op`. A plain call goes to `direct`, if there is one."""
 
-    def __init__(self, name: str, schema: str, run: Callable[..., Any]) -> None:
-        self._name, self._run, self._schema = name, run, torch._C.parse_schema(name + schema)
+    def __init__(
+        self, name: str, schema: str, run: Callable[..., Any], direct: Callable[..., Any] | None = None
+    ) -> None:
+        self._name, self._run, self._schema = name, direct or run, torch._C.parse_schema(name + schema)
         parameters = self._schema.arguments
         self._names = [parameter.name for parameter in parameters]
         self._mutated = [parameter.name for parameter in parameters if parameter.is_write]
@@ -67,7 +68,7 @@ class Op:
             return self._op(**dict(zip(self._names, arguments, strict=False)))
         if _watched() or not self._are_plain(arguments):
             for types, argument in zip(self._types, arguments, strict=False):
-                if float in types and _needs_gradient([argument]):  # the dispatcher would take its value alone
+                if float in types and needs_gradient([argument]):  # the dispatcher would take its value alone
                     raise InputError(f"{self._name} has no gradient for a float argument: detach it")
             return self._op(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
@@ -125,11 +126,11 @@ class WritingOp(Op):
         self.on_copies.register_autograd(differentiate, save)
 
     def __call__(self, *arguments: Any) -> Any:
-        recorded = _needs_gradient(arguments)
+        recorded = needs_gradient(arguments)
         outputs = self.on_copies(*arguments) if recorded else super().__call__(*arguments)
         if not (recorded or self._returns_written):
             return outputs
-        results = _listed(outputs)
+        results = listed(outputs)
         for copy, (index, output) in enumerate(self._written.items(), self._outputs):
             # A slice may be the whole tensor at the task's sizes, and not at these.
             place = output if output is not None and results[output].shape == arguments[index].shape else copy
@@ -147,7 +148,7 @@ class WritingOp(Op):
         def on_copies(*arguments: Any) -> tuple[Tensor, ...]:
             check_apart(arguments, self._written)
             outputs = function(*(copies := self._copies(arguments)))
-            return *_listed(outputs), *(copies[index] for index in self._written)
+            return *listed(outputs), *(copies[index] for index in self._written)
 
         return on_copies
 
@@ -155,19 +156,27 @@ class WritingOp(Op):
 class ProgramOp:
     """What exported modules are made of. An op's outputs are contiguous, and share memory with nothing.
 
-    The one exception is a written argument that the program returns whole. `written` is as for `WritingOp`.
+    The one exception is a written argument that the program returns whole. `written` is as for `WritingOp`, and
+    the `options` are those of `Kernel`.
     """
 
     def __init__(
-        self, name: str, schema: str, source: str, guards: str | None = None, written: Mapping[int, int | None] = {}
+        self,
+        name: str,
+        schema: str,
+        source: str,
+        guards: str | None = None,
+        written: Mapping[int, int | None] = {},
+        **options: Any,
     ) -> None:
-        syntax, kernel = parse(source), Kernel(source, guards=guards)
+        syntax, kernel = parse(source), Kernel(source, guards=guards, **options)
+        self.name, self.kernel = name, kernel
         self._writes_undeclared = False  # exports of version 0.1 declare none, so it shows only in a call
 
         def run(*arguments: Any) -> Any:
             executable = kernel.executable(*arguments)
             self._writes_undeclared = bool(executable.program.mutated) and not written
-            outputs = list(executable.run(arguments))
+            outputs = list(executable.run(arguments, None, kernel.check_indices))
             for index in executable.borrowed_outputs:
                 outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
             return bare(outputs)
@@ -175,7 +184,7 @@ class ProgramOp:
         def empty_outputs(*arguments: Any) -> Any:
             if not written and fakes.verified(syntax, arguments).mutated:
                 raise InputError(UNDECLARED_WRITE)
-            return bare(fakes.empty_outputs(syntax, arguments))
+            return bare(fakes.empty_outputs(syntax, arguments, kernel.saved))
 
         self.op = WritingOp(name, schema, run, written) if written else Op(name, schema, run)
         self.op.register_fake(empty_outputs)
@@ -186,20 +195,38 @@ class ProgramOp:
 
     def __call__(self, *arguments: Any) -> Any:
         outputs = self.op(*arguments)
-        if self._writes_undeclared and (_needs_gradient(arguments) or torch._C._is_any_autocast_enabled()):
+        if self._writes_undeclared and (needs_gradient(arguments) or torch._C._is_any_autocast_enabled()):
             raise InputError(UNDECLARED_WRITE)
         return outputs
+
+
+def schema_of(arguments: Sequence[Any], outputs: int, optional: int = 0) -> str:
+    """For an op on arguments like these, which are followed by so many `optional` tensors."""
+    types = [*map(_type_of, arguments), *["Tensor?"] * optional]
+    return f"({', '.join(f'{kind} arg{at}' for at, kind in enumerate(types))}) -> ({', '.join(['Tensor'] * outputs)})"
+
+
+def _type_of(argument: Any) -> str:
+    if isinstance(argument, Tensor | Described):
+        return "Tensor"
+    return "float" if isinstance(argument, float) else "int"
+
+
+def written_by(program: Program) -> dict[int, int | None]:
+    """Each argument that the program writes, and the output that returns it whole."""
+    whole = {view.buffer.argument: at for at, view in enumerate(program.outputs) if not view.steps}
+    return {index: whole.get(index) for index in program.mutated}
 
 
 def bare(outputs: Sequence[Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _listed(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
+def listed(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def _needs_gradient(arguments: Sequence[Any]) -> bool:
+def needs_gradient(arguments: Sequence[Any]) -> bool:
     if torch.compiler.is_compiling():  # Dynamo cannot trace the quicker call below
         return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)

@@ -3,28 +3,30 @@
 import ast
 import keyword
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from torch import Tensor
-
+from coda_agent.compiler.runtime.derivative import Derivative
+from coda_agent.compiler.runtime.differentiable import FORMAT
 from coda_agent.compiler.runtime.fakes import empty_outputs
+from coda_agent.compiler.runtime.ops import schema_of, written_by
 from coda_agent.errors import InputError
 from coda_agent.primitives import Argument, parse, verify
-from coda_agent.runs.edits import best_file_edits, record_edits
+from coda_agent.runs.backward import literal
+from coda_agent.runs.derivatives import every_derivative
+from coda_agent.runs.edits import require_unedited
 from coda_agent.runs.record import Record, digest
 from coda_agent.runs.storage import read_record
-from coda_agent.runs.winner import winner_guards
+from coda_agent.runs.winner import solved_derivatives, winner_guards
 from coda_agent.tasks import Task, TensorInput, parse_task
-from coda_agent.text import printable
 
 HEADER = '''\
 """`{function}` as a PyTorch op, written by `coda-agent export`."""
 
 import torch as _torch
 
-from coda_agent.{op} as _ProgramOp
+{imports}
 
 __all__ = ["{function}"]
 
@@ -55,6 +57,23 @@ _{role} = _ProgramOp(
     guards={guards},
     written={written},  # each input that it writes, and the output that returns it
 )
+"""
+
+DERIVATIVES = """
+# Each is a backward program. It takes the inputs, the `saved` values and the gradients of the `upstream` results, and
+# returns the `gradients` of those inputs. A call uses the first that has what it needs and whose `guards` hold.
+_DERIVATIVES = [{derivatives}]
+_forward = _DifferentiableOp(_forward, format={format}, derivatives=_DERIVATIVES)
+"""
+
+DERIVATIVE = """
+    {{
+        "gradients": {gradients},
+        "saved": {saved},
+        "upstream": {upstream},
+        "source": {source},
+        "guards": {guards},
+    }},
 """
 
 JOIN = """
@@ -108,8 +127,7 @@ def read_solved(path: Path) -> Solved:
     record = read_record(path)
     if not (record.best and record.best.program):
         raise InputError(f"{path} found no correct program, so there is nothing to export")
-    if edits := [*record_edits(record), *best_file_edits(record, path if path.is_dir() else path.parent)]:
-        raise InputError(f"{path} has changed since it was checked: {edits[0]}")
+    require_unedited(record, path)
     return Solved(str(path), record, parse_task(record.task.text, f"{path} (its task)"), record.best.program)
 
 
@@ -119,7 +137,10 @@ def function_name(task: Task) -> str:
     return name if usable else f"op_{name}"
 
 
-def module_source(forward: Solved, backward: Solved | None = None) -> str:
+def module_source(
+    forward: Solved, backward: Solved | None = None, notify: Callable[[str], None] = lambda _: None
+) -> str:
+    """With no `backward` run, it carries the winner's own derivatives. `notify` is told if there are none."""
     task = forward.task
     if task.gradients:
         raise InputError(f"{forward.origin} solved a backward task: export its forward run, with this as --backward")
@@ -135,14 +156,34 @@ def module_source(forward: Solved, backward: Solved | None = None) -> str:
         for at, entry in enumerate(task.declared)
     ]
     inputs, function = "\n".join(["{", *(f"    {cast}," for cast in casts), "}"]), function_name(task)
+    derivatives = [] if backward else _derivatives(forward, guards, notify)
     # Two exports of one task may be loaded together, and compilers cache by an op's name.
-    content = forward.program, guards, backward and (backward.program, backward.task.digest)
+    content = forward.program, guards, (backward.program, backward.task.digest) if backward else derivatives
     name = f"{function}_{digest(repr(content))[:8]}"
     quantized = any(tensor.quantized for tensor in task.tensors)
     op = "quantized.ops import QuantizedProgramOp" if quantized else "compiler import ProgramOp"
-    source = HEADER.format(op=op, function=function, inputs=inputs, parameters=", ".join(names))
+    imports = "from coda_agent.compiler import DifferentiableOp as _DifferentiableOp\n" * (not backward)
+    source = HEADER.format(
+        imports=f"{imports}from coda_agent.{op} as _ProgramOp",
+        function=function,
+        inputs=inputs,
+        parameters=", ".join(names),
+    )
     source += _op("forward", name, arguments, forward.program, guards)
-    return source + (_backward(f"{name}_backward", backward, forward, arguments) if backward else "")
+    if backward:
+        return source + _backward(f"{name}_backward", backward, forward, arguments)
+    fields = (asdict(each) | {"source": literal(each.source), "guards": literal(each.guards)} for each in derivatives)
+    listed = "".join(DERIVATIVE.format(**each) for each in fields)
+    return source + DERIVATIVES.format(derivatives=listed, format=FORMAT)
+
+
+def _derivatives(forward: Solved, guards: str, notify: Callable[[str], None]) -> list[Derivative]:
+    path = Path(forward.origin)
+    solved = solved_derivatives(path if path.is_dir() else path.parent, forward.task, forward.program)
+    derived, reason = every_derivative(forward.task, forward.program, guards)
+    if reason and not solved:
+        notify(f"PyTorch will compute the gradients, since {reason}")
+    return solved + derived
 
 
 def _check_pair(forward: Solved, backward: Solved) -> None:
@@ -165,15 +206,6 @@ def _backward(name: str, backward: Solved, forward: Solved, arguments: Sequence[
 
 def _op(role: str, name: str, arguments: Sequence[Argument], source: str, guards: str) -> str:
     program = verify(parse(source), arguments)
-    types = ["Tensor" if isinstance(x, Tensor) else type(x).__name__ for x in arguments]
-    parameters = ", ".join(f"{kind} arg{index}" for index, kind in enumerate(types))
-    schema = f"({parameters}) -> ({', '.join('Tensor' for _ in program.outputs)})"
-    whole = {view.buffer.argument: at for at, view in enumerate(program.outputs) if not view.steps}
-    written = {index: whole.get(index) for index in program.mutated}
-    texts = {"source": _literal(source), "guards": _literal(guards)}
+    schema, written = schema_of(arguments, len(program.outputs)), written_by(program)
+    texts = {"source": literal(source), "guards": literal(guards)}
     return OP.format(role=role, name=name, schema=schema, written=written, **texts)
-
-
-def _literal(program: str) -> str:
-    readable = printable(program) == program and '"""' not in program and "\\" not in program
-    return f'"""\\\n{program.rstrip()}\n"""' if readable else ascii(program)

@@ -1,7 +1,7 @@
-"""Times an exported pair, forward and backward together, beside its reference. This runs the task's code."""
+"""Times an exported op, forward and backward together, beside its reference. This runs the task's code."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from coda_agent.compiler.runtime.timer import Clock, race
 from coda_agent.evaluator.machine import find_machine
+from coda_agent.runs.backward import require_backward_task
+from coda_agent.runs.derivatives import usual_request
 from coda_agent.tasks import Sizes, Task, draw
 
 Step = Callable[[], tuple[Tensor, ...]]
@@ -23,6 +25,12 @@ class Measurement:
 
     us: float
     peak_bytes: int
+
+
+def with_gradients(task: Task, source: str) -> Task:
+    """A forward task as a backward one, with the gradients that its winner usually gives."""
+    require_backward_task(task)
+    return replace(task, gradients=tuple(task.declared[at].name for at in usual_request(task, source).gradients))
 
 
 def steps(function: Callable[..., Any], task: Task, sizes: Sizes, device: str) -> dict[str, Step]:

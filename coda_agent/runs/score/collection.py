@@ -7,7 +7,7 @@ from coda_agent.errors import InputError
 from coda_agent.runs.edits import record_edits
 from coda_agent.runs.retiming import FILE_NAME, read_retiming
 from coda_agent.runs.score.samples import Sample
-from coda_agent.runs.storage import find_runs, read_record
+from coda_agent.runs.storage import BACKWARD_FOLDER, RECORD_FILE, find_runs, read_record
 
 
 def collect(paths: Iterable[Path]) -> tuple[list[Sample], list[str]]:
@@ -15,7 +15,10 @@ def collect(paths: Iterable[Path]) -> tuple[list[Sample], list[str]]:
     notices: list[str] = []
     by_file: dict[Path, Sample] = {}
     for path in paths:
-        files = find_runs([path])
+        found = set(every := find_runs([path]))
+        # Each winner has a backward task of its own, so those runs have nothing to be compared with.
+        files = [x for x in every if x.parent.name != BACKWARD_FOLDER or x.parent.parent / RECORD_FILE not in found]
+        notices += [f"left out: {file.parent}, the backward pass of a winner" for file in every if file not in files]
         if not (runs := {file.resolve(): run for file in files if (run := _read(file, notices))}):
             raise InputError("\n".join(notices[-len(files) :]))
         by_file |= runs

@@ -9,11 +9,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 from coda_agent.compiler import Kernel, ProgramOp
+from coda_agent.compiler.runtime.differentiable import Loaded
 from coda_agent.compiler.runtime.overlaps import OverlapChecker, check_distinct
 from coda_agent.errors import InputError
 from coda_agent.nn import ops
 
-ADD = Kernel("def kernel(x, total):\n    with tiles(x) as t:\n        y = accumulate(t, total)\n    return y")
+pytestmark = pytest.mark.filterwarnings("ignore::coda_agent.compiler.runtime.gradients.GradientWarning")
+
+ADD = Loaded("def kernel(x, total):\n    with tiles(x) as t:\n        y = accumulate(t, total)\n    return y")
 DOUBLE = "def kernel(x):\n    with tiles(x) as t:\n        y = store(2 * t)\n    return y"
 
 
@@ -89,15 +92,22 @@ def test_a_write_reaches_a_negated_view(grid):
     assert not z.imag.any() and torch.equal(z.real, grid) and total.data_ptr() == z.imag.data_ptr()
 
 
-@pytest.mark.parametrize("returned", ["y", "y.T[1:]", "y.T.reshape(64)"])
-def test_an_output_has_no_gradient_and_says_so(grid, returned):
-    double = Kernel(DOUBLE.replace("return y", f"return {returned}, x[0]"))
+@pytest.mark.parametrize("returned", ["y", "y.T[1:]"])
+def test_an_output_that_is_a_view_has_its_gradient(grid, returned):
+    double = Loaded(DOUBLE.replace("return y", f"return {returned}, x[0]"))
     doubled, row = double(grid.requires_grad_())
-    assert torch.autograd.grad(row.sum(), grid)[0].sum(1).tolist() == [8, 0, 0, 0, 0, 0, 0, 0]
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        (doubled.sum() + grid.sum()).backward()
+    assert row.data_ptr() == grid.data_ptr()
+    expected = eval(returned, {"y": 2 * grid})
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum() + x.sum(), grid) for y, x in [(doubled, row), (expected, grid[0])])
+    )
     with torch.no_grad():
         assert not double(grid)[0].requires_grad
+
+
+def test_a_bare_kernel_refuses_an_input_that_needs_a_gradient(grid):
+    with pytest.raises(InputError, match="has no gradient"):
+        Kernel(DOUBLE)(grid.requires_grad_())
 
 
 @pytest.mark.parametrize("follows", ["x", "total"])
@@ -105,8 +115,8 @@ def test_a_write_joins_the_history_of_the_tensor_that_it_is_in(grid, follows):
     leaf = grid.clone().requires_grad_()
     x, total = (leaf, grid) if follows == "x" else (grid, leaf * 1)
     ADD(x[:4], total[4:])
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        torch.autograd.grad(total.sum(), leaf)
+    rows = torch.autograd.grad(total.sum(), leaf)[0].mean(1).tolist()
+    assert rows == [1] * 4 + [int(follows == "total")] * 4
 
 
 def test_a_write_that_pytorch_forbids_is_not_made(grid):
@@ -123,7 +133,7 @@ def test_a_write_that_pytorch_forbids_is_not_made(grid):
 
 @pytest.mark.parametrize("exported", [False, True])
 def test_forward_mode_and_functorch_are_errors_and_never_zeros(exported):
-    double = ProgramOp("coda_test::double", "(Tensor x) -> Tensor", DOUBLE) if exported else Kernel(DOUBLE)
+    double = ProgramOp("coda_test::double", "(Tensor x) -> Tensor", DOUBLE) if exported else Loaded(DOUBLE)
     x = torch.ones(2, 2)
     with forward_ad.dual_level():
         assert torch.equal(double(x), 2 * x)
