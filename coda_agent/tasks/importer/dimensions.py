@@ -7,7 +7,7 @@ dimension, and the equalities that PyTorch then asks for are solved.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.functions import FloorDiv
 
+from coda_agent.primitives.dropout import dropout
 from coda_agent.primitives.sizes import named, spell
 from coda_agent.primitives.tracing import Symbols
 from coda_agent.tasks.importer.script import VARIABLE, Script
@@ -33,14 +34,26 @@ class Dimensions:
 
 
 def find_dimensions(
-    script: Script, inputs: Sequence[str], declared: Sequence[str], results: Sequence[str]
+    script: Script,
+    inputs: Sequence[str],
+    declared: Sequence[str],
+    results: Sequence[str],
+    known: Mapping[tuple[str, int], str] = {},
 ) -> Dimensions:
-    """`declared` are the inputs that the task keeps. The others may be read only for their sizes."""
+    """`declared` are the inputs that the task keeps. The others may be read only for their sizes.
+
+    `known` has the names of some inputs' axes. Axes of one name are one size.
+    """
     tensors = {name: script.values[name] for name in inputs if name.startswith("_h")}
-    shapes = {name: [named(f"{name}_{axis}", n) for axis, n in enumerate(x.shape)] for name, x in tensors.items()}
+    shapes = {
+        name: [named(known.get((name, axis), f"{name}_{axis}"), n) for axis, n in enumerate(x.shape)]
+        for name, x in tensors.items()
+    }
     example = {size.formula: sympy.Integer(size) for shape in shapes.values() for size in shape}
     symbols = Symbols({str(name): int(value) for name, value in example.items()})
-    values: dict[str, Any] = {"torch": torch, "F": F} | {name: script.values[name] for name in inputs}
+    values: dict[str, Any] = {"torch": torch, "F": F, "dropout": dropout} | {
+        name: script.values[name] for name in inputs
+    }
     counted = [step.targets[0] for step in script.steps if step.targets[1:]]  # Python may count the pieces of a split
     with symbols.tracing(), _KeepingSizes():
         values |= {name: symbols.empty(shapes[name], x.dtype) for name, x in tensors.items()}
@@ -54,7 +67,8 @@ def find_dimensions(
 
     formulas = {name: [solved[size.formula] for size in shape] for name, shape in shapes.items() if name in declared}
     used = (name for shape in formulas.values() for size in shape for name in sorted(size.free_symbols, key=str))
-    names = dict(zip(dict.fromkeys(used), _size_names(len(next(iter(shapes.values()), ())) > 2), strict=False))
+    fresh = size_names("BM" if len(next(iter(shapes.values()), ())) > 2 else "M", known.values())
+    names = {name: str(name) if str(name) in known.values() else next(fresh) for name in dict.fromkeys(used)}
     steps_of = dict.fromkeys(names, 1)
     multiples = [(size, 1) for shape in formulas.values() for size in shape] + [
         (_smooth(symbols.formula(eval(size.text, values)), example).xreplace(solved), width)
@@ -135,5 +149,6 @@ class _KeepingSizes(TorchFunctionMode):
         return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
 
 
-def _size_names(batched: bool) -> Iterator[str]:
-    return itertools.chain("B" * batched, "MKNPQ", (f"N{index}" for index in itertools.count(1)))
+def size_names(rows: str, taken: Collection[str]) -> Iterator[str]:
+    names = itertools.chain(rows, "KNPQ", (f"N{index}" for index in itertools.count(1)))
+    return (name for name in names if name not in taken)

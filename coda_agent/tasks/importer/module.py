@@ -15,7 +15,7 @@ from coda_agent.tasks.catalog import task_name
 from coda_agent.tasks.importer.dimensions import Dimensions, find_dimensions
 from coda_agent.tasks.importer.recorder import Recorder, leaves
 from coda_agent.tasks.importer.script import VARIABLE, Script, Step, storage
-from coda_agent.tasks.importer.writer import input_name, write_reference, write_task
+from coda_agent.tasks.importer.writer import declaration, indices, input_name, write_reference, write_task
 from coda_agent.tasks.lint import Finding, lint
 from coda_agent.tasks.loader import dtype_named, parse_task
 from coda_agent.tasks.model import Task
@@ -173,9 +173,8 @@ def _record(module: torch.nn.Module, examples: list[Any], kwargs: Mapping[str, A
 def _declaration(source: _Source, dimensions: Dimensions, positive: bool) -> str:
     if not isinstance(source.original, torch.Tensor):
         return repr(source.original)
-    written = f"{DTYPE_NAMES[source.stand_in.dtype]}[{', '.join(dimensions.shapes[source.variable])}]"
-    values = _values(source, dimensions, positive)
-    return written if values == "normal" else f'{{type: "{written}", values: {values}}}'
+    dtype, shape = DTYPE_NAMES[source.stand_in.dtype], dimensions.shapes[source.variable]
+    return declaration(dtype, shape, _values(source, dimensions, positive))
 
 
 def _values(source: _Source, dimensions: Dimensions, positive: bool) -> str:
@@ -184,12 +183,7 @@ def _values(source: _Source, dimensions: Dimensions, positive: bool) -> str:
     if tensor.dtype == torch.bool or (not tensor.is_floating_point() and not known):
         return "normal"
     if not tensor.is_floating_point():
-        # Indices, presumably into the smallest other dimension that holds them all.
-        least, most = int(tensor.min()), int(tensor.max())
-        own = dimensions.shapes[source.variable]
-        limits = [name for name, size in dimensions.sizes.items() if size > most and name not in own]
-        limit = min(limits, key=dimensions.sizes.__getitem__, default=max(most + 1, 1))
-        return f"{{below: {limit}{f', ignore: {least}' if least < 0 else ''}}}"
+        return indices(tensor, dimensions.shapes[source.variable], dimensions)
     if source.role == "buffer" and known and tensor.numel() == 1 and tensor.isfinite().all():
         return f"{{mean: {tensor.item():.8g}, std: 0}}"
     if source.role == "buffer" and known and bool((tensor > 0).all()):

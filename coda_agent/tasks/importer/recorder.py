@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
@@ -20,6 +21,7 @@ _OPERATORS = {
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
     **{"__eq__": "==", "__pow__": "**", "__floordiv__": "//", "__and__": "&", "__or__": "|", "__matmul__": "@"},
 }
+_PREFIXES = {"__invert__": "~", "neg": "-"}
 _REFLECTED = {"__rsub__": "-", "__rdiv__": "/", "__rtruediv__": "/", "__rpow__": "**"}
 _READS_VALUES = {f"Tensor.{name}" for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")}
 _META = torch.device("meta")
@@ -29,7 +31,7 @@ _META = torch.device("meta")
 def _public_names() -> dict[Any, str]:
     spaces = {"Tensor": torch.Tensor, "torch": torch, "F": torch.nn.functional}
     spaces |= {f"torch.{name}": getattr(torch, name) for name in ("linalg", "special", "fft")}
-    names: dict[Any, str] = {}
+    names: dict[Any, str] = {torch.ops.coda_agent.dropout.default: "dropout"}
     for prefix, space in spaces.items():
         for name in sorted(dir(space), key=lambda name: (name.startswith("_"), name)):
             if inspect.isroutine(function := inspect.getattr_static(space, name, None)):
@@ -54,7 +56,8 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ == "__get__":
             return self._attribute(func, self._operand(args[0]))
-        name = _public_names().get(func)
+        is_aten = isinstance(func, OpOverload) and func.namespace in ("aten", "prims")
+        name = f"torch.ops.{func}" if is_aten else _public_names().get(func)
         if name in _READS_VALUES:
             return _read_value(func)
         if name in ("Tensor.cuda", "Tensor.cpu"):
@@ -147,8 +150,8 @@ class Recorder(TorchFunctionMode):
                 return f"{args[0]} {_OPERATORS[method]} ({args[1]})"
             if method in _REFLECTED:
                 return f"({args[1]}) {_REFLECTED[method]} {args[0]}"
-        if method == "__invert__":
-            return f"~{args[0]}"
+        if owner == "Tensor" and method in _PREFIXES:
+            return f"{_PREFIXES[method]}{args[0]}"
         callee = f"{args.pop(0)}.{method}" if owner == "Tensor" else call.name
         return f"{callee}({', '.join([*args, *(f'{key}={write(value)}' for key, value in call.kwargs.items())])})"
 
