@@ -1,0 +1,139 @@
+"""Which of a region's programs the library keeps. Programs are compared only by verdicts from one kind of device."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from coda_agent.agent.extract import fingerprint
+from coda_agent.agent.optimize.survey import Listed
+from coda_agent.agent.step import NOISE
+from coda_agent.errors import CodaError, InputError
+from coda_agent.evaluator import Verdict
+from coda_agent.evaluator.verdict import CHECKER_VERSION
+from coda_agent.graph.library import REWRITER, Entry
+from coda_agent.primitives import parse, verify
+from coda_agent.runs.record import Record
+from coda_agent.runs.storage import RECORD_FILE, read_record
+from coda_agent.tasks import Task, meta_arguments, parse_task
+
+Runs = Sequence[tuple[Path, Record]]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: str
+    author: str
+    verdict: Verdict | None = None  # its last word on this device, if it has been judged there
+
+    @property
+    def is_right(self) -> bool:
+        return self.verdict is not None and self.verdict.confirmed
+
+    def beats(self, other: "Candidate") -> bool:
+        """Timings of different runs must agree that it does: its time, and its speed-up over what was timed beside it."""
+        assert self.verdict and other.verdict
+        faster = (self.verdict.time_us or 0) * NOISE < (other.verdict.time_us or 0)
+        return faster and (self.verdict.speedup or 0) >= (other.verdict.speedup or 0)
+
+
+@dataclass(frozen=True)
+class Contest:
+    listed: Listed
+    kept: Candidate | None
+    rewriters: Candidate | None
+    others: Sequence[Candidate]
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """Each must beat those before it."""
+        return [one for one in (self.kept, self.rewriters, *self.others) if one]
+
+    @property
+    def winner(self) -> Candidate | None:
+        """The library's own stays until it is known to be wrong or slower. An estimate does not outrank a time."""
+        if (kept := self.kept) and (kept.verdict is None or (kept.is_right and self._was_timed(kept.verdict))):
+            return kept
+        best = None
+        for one in filter(self._may_win, self.candidates):
+            best = one if best is None or one.beats(best) else best
+        return best
+
+    def _was_timed(self, verdict: Verdict) -> bool:
+        entry = self.listed.entry
+        return entry.timed_on is not None and entry.author != REWRITER and not verdict.measured
+
+    def _may_win(self, one: Candidate) -> bool:
+        """The back end leaves a region to Inductor where that is faster, but never if an author's program is kept."""
+        loses = one.verdict and (one.verdict.speedup or 1) < 1 and not self.listed.found.heaviest.source
+        return one.is_right and (one is self.kept or one.author == REWRITER or not loses)
+
+
+def runs_in(folders: Iterable[Path], damaged: dict[Path, str]) -> Runs:
+    """This runs none of their code."""
+    runs = []
+    for file in sorted({file.resolve() for folder in folders for file in folder.rglob(RECORD_FILE)}):
+        try:
+            runs.append((file.parent, read_record(file)))
+        except InputError as error:
+            damaged[file] = f"A run is left out: {error}"
+    return sorted(runs, key=lambda run: run[1].created.timestamp())
+
+
+def contest(
+    listed: Listed, runs: Runs, rewriting: Path, retrials: Path, strays: Sequence[Entry], device: str
+) -> Contest:
+    """`rewriting` is the folder of the rewriter's run. The runs under `retrials` only judge others' programs again."""
+    task, entry = listed.task, listed.entry
+    runs = [(folder, record) for folder, record in runs if record.task.name == task.name]
+    verdicts = dict(_verdicts((record for _, record in runs if _is_of(record, task)), device))
+
+    def candidate(source: str, author: str) -> Candidate:
+        return Candidate(source, author, verdicts.get(fingerprint(source)))
+
+    rewriters, others = None, []
+    for folder, record in runs:
+        if (best := record.best) and best.program:
+            if folder == rewriting.resolve():
+                rewriters = candidate(best.program, REWRITER)
+            elif best.by != REWRITER and not folder.is_relative_to(retrials.resolve()):
+                others.append(candidate(best.program, record.author.label))
+    for stray in strays:
+        if stray.author and stray.author != REWRITER and (source := _fitted(stray, task)):
+            others.append(candidate(source, stray.author))
+    kept = candidate(entry.source, entry.author) if entry.source and entry.author else None
+    return Contest(listed, kept, rewriters, others)
+
+
+def _is_of(record: Record, task: Task) -> bool:
+    with suppress(InputError):
+        return record.task.text == task.text or parse_task(record.task.text, task.name).digest == task.digest
+    return False
+
+
+def _verdicts(records: Iterable[Record], device: str) -> Iterator[tuple[str, Verdict]]:
+    for turn in (turn for record in records for turn in record.turns):
+        verdict = turn.outcome
+        if turn.program and verdict and (verdict.device, verdict.checker) == (device, CHECKER_VERSION):  # noqa: SIM102
+            if verdict.confirmed or (verdict.failure and not verdict.failure.ours):
+                yield fingerprint(turn.program), verdict
+
+
+def _fitted(stray: Entry, task: Task) -> str | None:
+    """The program of an entry whose key matches nothing, if it takes this task's arguments in any order.
+
+    A new PyTorch may spell the same region in other operators. Whether it is the same is for the checker to say.
+    """
+    source, names = stray.source or "", [entry.name for entry in task.inputs]
+    tree = parse(source).tree
+    kernel = next(node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "kernel")
+    arguments = meta_arguments(task, task.shapes[0])
+    if (own := [one.arg for one in kernel.args.args]) != names and sorted(own) == sorted(names):
+        kernel.args.args.sort(key=lambda one: names.index(one.arg))
+        source = ast.unparse(tree) + "\n"
+    with suppress(CodaError):
+        outputs = verify(parse(source), arguments).outputs
+        if [tuple(x.shape) for x in outputs] == [x.shape for x in task.reference(*arguments)]:
+            return source
+    return None
