@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from coda_agent.tasks import Task
 
 # Two timings of one kernel differ by about this much, so a smaller gain, timed or estimated, does not unseat the best.
-_NOISE = 1.01
+NOISE = 1.01
 _ASK_AGAIN = "Reply with the whole program, `def kernel(...)`, in one ```python block."
 _EMPTY = f"The reply was empty. {_ASK_AGAIN}"
 _NO_PROGRAM = {
@@ -135,7 +135,7 @@ def _beats(turn: Turn, best: Turn | None) -> bool:
         return turn.correct
     level, speed, blocks = merit(best)
     has_fewer_blocks = merit(turn) > merit(best) and merit(turn)[2] > blocks
-    return has_fewer_blocks or merit(turn) > (level, speed * _NOISE if speed > 0 else speed / _NOISE, blocks)
+    return has_fewer_blocks or merit(turn) > (level, speed * NOISE if speed > 0 else speed / NOISE, blocks)
 
 
 def _evaluate(record: Record, turn: Turn, program: str, evaluator: Judge) -> None:

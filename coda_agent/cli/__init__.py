@@ -17,7 +17,20 @@ Exit status: 0 solved or correct; 1 not; 2 bad input or usage; 3 the machine or 
 Add --debug to any command to see a failure's traceback."""
 
 # The modules of `commands`, in the order in which --help lists them.
-FAMILIES = ("solve", "check", "tasks", "stepwise", "export", "replay", "score", "suite", "schedule", "bench", "data")
+FAMILIES = (
+    "solve",
+    "optimize",
+    "check",
+    "tasks",
+    "stepwise",
+    "export",
+    "replay",
+    "score",
+    "suite",
+    "schedule",
+    "bench",
+    "data",
+)
 
 
 def build_app() -> typer.Typer:

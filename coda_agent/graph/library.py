@@ -23,7 +23,8 @@ FORMAT = 1
 LIBRARY_FILE, REGIONS_FOLDER = "library.yaml", "regions"
 REGION_FILE, TASK_FILE, GUARDS_FILE, PROGRAM_FILE = "region.yaml", "task.yaml", "guards.py", "program.py"
 
-_CREDIT = re.compile(r"\A# author: (.*)\n")
+REWRITER = "rewriter"  # as an author
+_CREDIT = re.compile(r"\A# author: (.*)\n(?:# timed on: (.*)\n)?")
 
 
 class Keyed(Protocol):
@@ -43,6 +44,7 @@ class Entry:
     guards: str
     source: str | None = None
     author: str | None = None
+    timed_on: str | None = None  # the GPU on which its program won, unless that was by an estimate
 
     @property
     def name(self) -> str:
@@ -109,9 +111,10 @@ class Library:
         _write(folder / REGION_FILE, f"key: {json.dumps(key)}\npasses: [{', '.join(passes)}]\n")
         return self._read_again(folder)
 
-    def keep(self, entry: Entry, source: str, author: str) -> Entry:
+    def keep(self, entry: Entry, source: str, author: str, timed_on: str | None = None) -> Entry:
         """A program and its credit are one file, and the guards follow from the task alone, so no two can disagree."""
-        _write(entry.folder / PROGRAM_FILE, f"# author: {' '.join(printable(author).split())}\n{source.rstrip()}\n")
+        credit = f"# author: {' '.join(printable(author).split())}\n" + f"# timed on: {timed_on}\n" * bool(timed_on)
+        _write(entry.folder / PROGRAM_FILE, f"{credit}{source.rstrip()}\n")
         return self._read_again(entry.folder)
 
     def _read_again(self, folder: Path) -> Entry:
@@ -128,7 +131,7 @@ def _entry(folder: Path) -> Entry:
         return Entry(folder, key, passes, guards)
     text = _program(folder / PROGRAM_FILE)
     credit = _CREDIT.match(text)
-    return Entry(folder, key, passes, guards, _CREDIT.sub("", text), credit[1] if credit else "unknown")
+    return Entry(folder, key, passes, guards, _CREDIT.sub("", text), *(credit.groups() if credit else ["unknown"]))
 
 
 def _program(file: Path) -> str:

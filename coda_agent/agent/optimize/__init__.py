@@ -29,7 +29,7 @@ def optimize(
     measure: bool = True,
     progress: Progress = lambda line: None,
 ) -> Report:
-    """Add the subject's regions to the library in `out`, and solve those that need it. Programs are judged in `place`."""
+    """Add the subject's regions to the library in `out`, and solve those that need it. `place` judges programs."""
     if (out / LIBRARY_FILE).exists():
         Library.open(out)  # to refuse a damaged one before any work is done
     steps = steps_of(subject, modes, progress)

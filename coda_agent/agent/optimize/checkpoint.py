@@ -49,7 +49,9 @@ class Checkpoint:
         for module in (module for module in self._model.modules() if module not in inside):
             for name, x in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 zeros = _zeros(x)
-                setattr(module, name, torch.nn.Parameter(zeros, x.requires_grad) if name in module._parameters else zeros)
+                setattr(
+                    module, name, torch.nn.Parameter(zeros, x.requires_grad) if name in module._parameters else zeros
+                )
 
     def explained(self, mode: Mode) -> list[tuple[Explanation, int]]:
         """The model's own code runs on real tensors, since with fake ones it would build masks that it does not need.
@@ -106,7 +108,9 @@ class Checkpoint:
             return {"pixel_values": torch.randn(shape, dtype=model.dtype, device=DEVICE, generator=generator)}
         if model.main_input_name != "input_ids":
             raise InputError(f"{self.name} takes `{model.main_input_name}`, and not tokens: write it as a FILE")
-        tokens = torch.randint(self.config.get_text_config().vocab_size, self.tokens, device=DEVICE, generator=generator)
+        tokens = torch.randint(
+            self.config.get_text_config().vocab_size, self.tokens, device=DEVICE, generator=generator
+        )
         return dict.fromkeys(["input_ids", *["decoder_input_ids"] * self.config.is_encoder_decoder], tokens)
 
 

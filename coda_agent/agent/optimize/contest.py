@@ -32,7 +32,7 @@ class Candidate:
         return self.verdict is not None and self.verdict.confirmed
 
     def beats(self, other: "Candidate") -> bool:
-        """Timings of different runs must agree that it does: its time, and its speed-up over what was timed beside it."""
+        """Timings are from different runs, so both must say so: its time, and its speed-up over its baseline."""
         assert self.verdict and other.verdict
         faster = (self.verdict.time_us or 0) * NOISE < (other.verdict.time_us or 0)
         return faster and (self.verdict.speedup or 0) >= (other.verdict.speedup or 0)

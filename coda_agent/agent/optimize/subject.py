@@ -75,7 +75,9 @@ class File:
         problem = read_problem(path, whole=DEVICE != "cpu")
 
         def moved(x: Tensor) -> Tensor:
-            value = x.detach().to("meta" if x.is_meta else DEVICE, dtype if dtype and x.is_floating_point() else x.dtype)
+            value = x.detach().to(
+                "meta" if x.is_meta else DEVICE, dtype if dtype and x.is_floating_point() else x.dtype
+            )
             return value.requires_grad_(x.requires_grad)
 
         model = problem.model if DEVICE == "cpu" else problem.model.to(DEVICE)

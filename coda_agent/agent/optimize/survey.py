@@ -53,7 +53,7 @@ class Found:
 
     @property
     def passes(self) -> list[str]:
-        """The back end warns of an entry that a pass lacks, and inference lacks a region that is met only by dropout."""
+        """A region that only `NO_GRAD` has is not listed under inference, where the back end would miss it."""
         usual = [each.pass_name for step, each in self.uses if step.mode is not NO_GRAD]
         return list(dict.fromkeys(usual)) or [NO_GRAD.name]
 

@@ -27,7 +27,7 @@ _NO_LIMIT = {"recompile_limit": 256, "accumulated_recompile_limit": 1024}  # the
 
 
 class Cost(BaseModel):
-    """`spread` is the interquartile range of the rounds, as a share of the median. `peak_mib` leaves out the weights."""
+    """`spread` is the interquartile range of the rounds, as a share of the median. `peak_mib` omits the weights."""
 
     us: float
     spread: float | None = None

@@ -99,10 +99,10 @@ def plan(tasks: Iterable[Task], specs: Sequence[str], samples: int, settings: Se
             for author in authors:
                 own = Settings(turns=settings.turns) if terms_of(author).free else settings
                 label = author.credit.label
-                folder = out / _name(label, digest(label)) / _name(task.name, task.digest) / str(sample)
+                folder = out / folder_name(label, digest(label)) / folder_name(task.name, task.digest) / str(sample)
                 jobs[folder] = Job(task, author, own, sample, folder)
     return list(jobs.values())
 
 
-def _name(text: str, identity: str) -> str:
+def folder_name(text: str, identity: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', text)[:60].strip('-.')}-{identity[:8]}"

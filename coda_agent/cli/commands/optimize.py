@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coda_agent.agent.authors import DEFAULT_AUTHOR
-from coda_agent.cli.commands.solve import BaseUrl, changed
+from coda_agent.cli.commands.solve import FAILED_STATUS, BaseUrl, changed
 from coda_agent.cli.commands.suite import (
     ContextTokens,
     Draft,
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from coda_agent.agent.optimize.subject import Subject
 
 commands = typer.Typer()
-
-_FAILED_STATUS = {"rejected": 2, "context": 3, "quota": 3, "service": 3, "error": 3}
 
 
 class Only(StrEnum):
@@ -53,7 +51,9 @@ def optimize(
     max_turns: Annotated[int | None, typer.Option(min=0, metavar="N", help="The most turns for all together.")] = None,
     max_cost: Annotated[float | None, typer.Option(metavar="DOLLARS", help="The most that all may cost.")] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", help="The most tokens that all may use.")] = None,
-    max_time: Annotated[float | None, typer.Option(metavar="SECONDS", help="The longest that this call searches.")] = None,
+    max_time: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The longest that this call searches.")
+    ] = None,
     base_url: BaseUrl = None,
     draft: Draft = False,
     samples: Annotated[int, typer.Option(metavar="K", help="As for `solve`.")] = 1,
@@ -67,7 +67,9 @@ def optimize(
         typer.Option(metavar="DIR", exists=True, file_okay=False, help="Gather winners from the runs here too."),
     ] = None,
     measure: Annotated[bool, typer.Option(help="On a GPU, time the whole step at the end.")] = True,
-    jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Regions at once: 8, or 1 under a limit.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Regions at once: 8, or 1 under a limit.")
+    ] = None,
     evaluators: Evaluators = 1,
     scheduler: Scheduler = None,
     json: JsonFlag = False,
@@ -83,15 +85,14 @@ def optimize(
     with resumable():
         report = optimizing.optimize(chosen, modes, out, wishes, place, measure=measure, progress=warn)
     publish(json, report.model_dump(mode="json"), str(report))
-    failed = [one.ending for one in report.regions if one.ending and one.ending.reason in _FAILED_STATUS]
+    failed = [one.ending for one in report.regions if one.ending and one.ending.reason in FAILED_STATUS]
     for ending in failed[:1]:
         warn(f"{len(failed)} of the runs failed, and the same command goes on with them: {ending.detail}")
-    unsolved = not all(one.solved for one in report.regions)
-    raise typer.Exit(max([unsolved, *(_FAILED_STATUS[ending.reason] for ending in failed)]) + 0)
+    status = 0 if all(one.solved for one in report.regions) else 1
+    raise typer.Exit(max([status, *(FAILED_STATUS[ending.reason] for ending in failed)]))
 
 
 def _subject(text: str, tokens: str | None, dtype: str | None, autocast: str | None) -> "Subject":
-    from coda_agent.agent.optimize.checkpoint import Checkpoint
     from coda_agent.agent.optimize.subject import File
     from coda_agent.tasks.importer.module import float_dtype
 
@@ -104,4 +105,6 @@ def _subject(text: str, tokens: str | None, dtype: str | None, autocast: str | N
         return File(Path(text), *dtypes)
     if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", tokens or "")):
         raise InputError("hf: needs --tokens BxT, the number of sequences and their length, as in --tokens 8x2048")
+    from coda_agent.agent.optimize.checkpoint import Checkpoint
+
     return Checkpoint(text.removeprefix("hf:"), (int(match[1]), int(match[2])), *dtypes)

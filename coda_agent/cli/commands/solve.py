@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _SPECS = "rewriter, openai:NAME, anthropic:NAME, chat:NAME (any Chat Completions server) or command:CMD."
-_UNSOLVED_STATUS = {"rejected": 2, "context": 3, "quota": 3, "service": 3, "error": 3}
+FAILED_STATUS = {"rejected": 2, "context": 3, "quota": 3, "service": 3, "error": 3}
 _INTERRUPTED_STATUS = 130
 
 OutFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder; by default a new one in runs/.")]
@@ -168,7 +168,7 @@ def exit_status(record: Record) -> int:
     judged = [turn for turn in record.turns if turn.outcome]
     if judged and all(turn.failed_by_us for turn in judged):
         return MachineError.exit_status
-    return _UNSOLVED_STATUS.get(record.ending.reason, 1) if record.ending else 1
+    return FAILED_STATUS.get(record.ending.reason, 1) if record.ending else 1
 
 
 def dollars(cost: float | None) -> str:

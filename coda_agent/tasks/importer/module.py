@@ -99,7 +99,7 @@ def from_module(
     if isinstance(example_inputs, Mapping):
         example_inputs, kwargs = (), {**example_inputs, **(kwargs or {})}
     examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else list(example_inputs)
-    inputs = _Inputs(script := Script(), _float_dtype(dtype))
+    inputs = _Inputs(script := Script(), float_dtype(dtype))
     results = _record(module, examples, kwargs or {}, inputs)
     constants = inputs.take_constants()
     steps = script.live_steps(results)
@@ -134,7 +134,7 @@ def _findings(task: Task, training: bool) -> list[Finding]:
     return findings
 
 
-def _float_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+def float_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     found = None if dtype is None else dtype_named(str(dtype))
     if dtype is not None and not (found and found.is_floating_point):
         raise InputError(f"unknown dtype `{dtype}`; expected bf16, fp16 or fp32")
