@@ -19,6 +19,7 @@ from coda_agent.primitives.comparison import (
     Expected,
     deviation,
     roundoff,
+    shaken,
 )
 from coda_agent.primitives.mismatch import rms
 from coda_agent.quantized.tensor import QuantizedTensor, dequantized
@@ -92,7 +93,7 @@ class Case:
     def spread(self) -> list[Tensor]:
         """Each element's rms error in the task's dtypes, as the inputs move by a rounding or two."""
         generator = torch.Generator(self.device).manual_seed(self.seed + 1)
-        return self._spread(lambda value, reach, run: _shaken(value, reach, generator))
+        return self._spread(lambda value, reach, run: shaken(value, reach, generator))
 
     @cached_property
     def expected(self) -> tuple[Expected, ...]:
@@ -107,7 +108,7 @@ class Case:
         generator = torch.Generator(self.device).manual_seed(self.seed + 1)
         wide, most = widen(self.task, self.arguments), [torch.zeros_like(x, dtype=torch.float64) for x in self.exact]
         for _ in range(3):
-            up = [_shaken(x, 2 * ALGEBRA_LIMIT, generator) for x in wide]
+            up = [shaken(x, 2 * ALGEBRA_LIMIT, generator) for x in wide]
             down = [
                 2 * x - y if torch.is_tensor(x) and x.is_floating_point() else x for x, y in zip(wide, up, strict=True)
             ]
@@ -121,9 +122,7 @@ class Case:
         generator = torch.Generator(self.device).manual_seed(self.seed + 1)
         squares = [torch.zeros_like(x, dtype=torch.float64) for x in self.exact]
         for _ in range(PERTURBED_RUNS):
-            inputs = widen(
-                self.task, [_shaken(x, 2**-9, generator) for x in dequantized(self.arguments)], torch.float32
-            )
+            inputs = widen(self.task, [shaken(x, 2**-9, generator) for x in dequantized(self.arguments)], torch.float32)
             runs = (exact_results(self.task, inputs, dtype) for dtype in (torch.float32, torch.float64))
             squares = [total + deviation(*pair).square_() for total, *pair in zip(squares, *runs, strict=True)]
         # One element's roundings may cancel by chance.
@@ -140,7 +139,7 @@ class Case:
 
     def nudge(self, draw: int) -> "Case":
         generator, case = torch.Generator(self.device).manual_seed(self.seed + draw), dataclasses.replace(self)
-        vars(case)["arguments"] = tuple(_shaken(x, NUDGE, generator) for x in dequantized(self.arguments))
+        vars(case)["arguments"] = tuple(shaken(x, NUDGE, generator) for x in dequantized(self.arguments))
         return case
 
     @property
@@ -194,11 +193,5 @@ def _perturbed(value: Argument, shake: Shake, run: int) -> Argument:
     """A copy with each element times a random factor in 1 +- 2u, for the roundoff u of its own dtype."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return copies([value])[0]
-    shaken = torch.as_tensor(shake(value, 2 * roundoff(value.dtype), run)).to(value.dtype)
-    return shaken.where(shaken.isfinite(), value)  # a mask may be the dtype's very limit
-
-
-def _shaken(value: Argument, reach: float, generator: torch.Generator) -> Argument:
-    if not isinstance(value, Tensor) or not value.is_floating_point():
-        return value
-    return torch.empty_like(value, dtype=torch.float64).uniform_(1 - reach, 1 + reach, generator=generator).mul_(value)
+    moved = torch.as_tensor(shake(value, 2 * roundoff(value.dtype), run)).to(value.dtype)
+    return moved.where(moved.isfinite(), value)  # a mask may be the dtype's very limit

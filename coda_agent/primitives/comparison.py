@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,6 +75,13 @@ def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
 
 
+def shaken(value: Any, reach: float, generator: torch.Generator) -> Any:
+    """A float tensor in fp64, with each element moved by up to this share of itself. Anything else, as it is."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    return torch.empty_like(value, dtype=torch.float64).uniform_(1 - reach, 1 + reach, generator=generator).mul_(value)
+
+
 def rounding_factors(unit: float) -> tuple[int, int]:
     return FP32_ROUNDING_LIMITS if unit == roundoff(torch.float32) else ROUNDING_LIMITS
 
@@ -125,12 +133,13 @@ def check_variation(got: Tensor, exact: Tensor) -> Reading:
     return _each(got, exact, deviation(got - got.flatten()[(sample == centre).nonzero()[0, 0]], exact - centre), limits)
 
 
-def check_rounding(got: Tensor, expected: Expected) -> Reading:
+def check_rounding(got: Tensor, expected: Expected, each: bool = True) -> Reading:
+    """Without `each`, only the rms error counts."""
     got, exact, overall = got.double(), expected.exact, rounding_factors(expected.unit)[0]
     error = deviation(got, exact).masked_fill_(expected.spread.isinf(), 0)
 
     def readings() -> Iterator[Reading]:
-        if expected.unit or expected.indices:  # any other integer may be a code that rounding moves by one
+        if each and (expected.unit or expected.indices):  # any other integer may be a code that rounding moves by one
             yield _each(got, exact, error, rounding_limits(expected))
         for tier in expected.tiers:
             yield _overall(got, exact, error, tier, overall * _usual_error(expected, tier), "the reference")

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -74,24 +74,31 @@ class Region:
         sizes = dict.fromkeys(self.variables[:-1], _TYPICAL_BATCH)
         return sizes | dict.fromkeys(self.variables[-1:], max(_TYPICAL_ROWS // math.prod(sizes.values()), 16))
 
-    def __call__(self, *arguments: Any, cast: Callable[[torch.dtype], torch.dtype] | None = None) -> tuple[Tensor, ...]:
-        """With `cast`, each dtype that the region names is replaced."""
+    def __call__(self, *arguments: Any, wide: bool = False) -> tuple[Tensor, ...]:
+        """With `wide`, each float dtype that the region names is fp64."""
         values: dict[fx.Node, Any] = dict(zip(self.graph.nodes, arguments, strict=False))
         *steps, output = list(self.graph.nodes)[len(self.arguments) :]
+        last_users = {each: node for node in self.graph.nodes for each in node.all_input_nodes}
 
         def value(item: Any) -> Any:
-            return (
-                values[item]
-                if isinstance(item, fx.Node)
-                else cast(item)
-                if cast and type(item) is torch.dtype
-                else item
-            )
+            if isinstance(item, fx.Node):
+                return values[item]
+            return torch.float64 if wide and isinstance(item, torch.dtype) and item.is_floating_point else item
 
         for node in steps:
             args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), value)
             values[node] = node.target(*args, **kwargs)
+            for each in node.all_input_nodes:
+                if last_users[each] is node:
+                    del values[each]
         return tuple(values[node] for node in output.args[0])
+
+    @cached_property
+    def weights(self) -> list[bool]:
+        """For each argument, whether it is a product's right operand, and the same at every token count."""
+        rights = {_source(operands(node)[1]) for node in self.graph.nodes if name_of(node) in ("mm", "addmm")}
+        pairs = zip(self.graph.nodes, self.arguments, strict=False)
+        return [node in rights and all(isinstance(size, int) for size in value.shape or ()) for node, value in pairs]
 
     def examples(self, sizes: Sizes | None = None, device: torch.device | str = "meta") -> list[Any]:
         """Arguments whose tensors are empty."""
@@ -107,8 +114,7 @@ class Region:
         generator = torch.Generator(device).manual_seed(seed)
         nodes = self.graph.find_nodes(op="placeholder")
         values = dict(zip(nodes, self.examples(sizes, device), strict=True))
-        weights = {_source(operands(node)[1]) for node in self.graph.nodes if name_of(node) in ("mm", "addmm")}
-        for node, value in values.items():
+        for (node, value), is_weight in zip(values.items(), self.weights, strict=True):
             if isinstance(value, float):
                 values[node] = 0.25 + 0.5 * torch.rand((), generator=generator, device=device).item()
             elif isinstance(value, int):
@@ -116,7 +122,7 @@ class Region:
             elif node in self._positive and value.is_floating_point():
                 value.uniform_(0.5, 1.5, generator=generator)
             elif value.is_floating_point():
-                value.normal_(0, max(value.shape) ** -0.5 if node in weights else 1, generator=generator)
+                value.normal_(0, max(value.shape, default=1) ** -0.5 if is_weight else 1, generator=generator)
             elif value.dtype == torch.bool:
                 value.random_(0, 2, generator=generator)
             else:
