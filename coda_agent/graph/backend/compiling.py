@@ -47,7 +47,9 @@ def compile_graph(
         record = Record.at(path := record_path(graph_module, given.library))
         run = inductor.compile_with(graph_module, example_inputs, fuse, record.token, given.settings, finish)
         if met:  # or else it came from the cache
-            record = Record(record.token, [pair for some in met.values() for pair in some], decider.timed)
+            record = Record(
+                record.token, [pair for some in met.values() for pair in some], record.timed | decider.timed
+            )
             # What failed is tried again by the next process, which so warns again.
             (Record() if decider.warnings else record).store(path)
     except (RestartAnalysis, SkipFrame):

@@ -67,7 +67,7 @@ class Decider:
         if not (from_library or written):
             return self._failed(place, f"its program fails its check: {faults[0]}")
         (program,) = kept if from_library else written
-        if _device(place).type == "cuda" and not self._wins(place, program, from_library):
+        if _device(place).type == "cuda" and not self.wins(place, program, from_library):
             return Decision((), reason=_SLOWER)
         return Decision((*kept, *written), program[0])
 
@@ -87,7 +87,7 @@ class Decider:
     def _fault(self, place: Place, source: str, sizes: Mapping[str, int]) -> str | None:
         return check(place.region, source, _device(place), sizes) if self.runs_kernels else None
 
-    def _wins(self, place: Place, program: Program, from_library: bool) -> bool:
+    def wins(self, place: Place, program: Program, from_library: bool) -> bool:
         """Timing a program also tunes it. A library's has been chosen already, and is never left."""
         device, arguments = _device(place), place.region.examples(place.sizes)
         if rival.flops(place.nodes) < LEAST_FLOPS:  # a launch or two, either way

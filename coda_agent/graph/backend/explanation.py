@@ -19,6 +19,7 @@ from coda_agent.graph.regions.kinds import CASTS, name_of
 from coda_agent.graph.regions.remembering import outside_any_trace
 
 WIDTH, MOST_OPERATORS = 100, 8
+_SEEDS = ("inductor_seeds", "inductor_lookup_seed")  # no part of the model as its author wrote it
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def explain(
             places[pass_name, place.region.key, *place.sizes.values()] += [(pass_name, place)] * calls
         times = rival.estimates(found.left_out)
         for node, reason in found.left_out.items():
-            nodes[name_of(node), pass_name, reason] += [(node, times.get(node, 0.0))] * calls
+            if name_of(node) not in _SEEDS:
+                nodes[name_of(node), pass_name, reason] += [(node, times.get(node, 0.0))] * calls
     regions = tuple(_explained(some[0][0], [place for _, place in some], decider) for some in places.values())
     left_out = tuple(
         LeftOut(name, pass_name, len(some), modules_of(node for node, _ in some), reason, sum(us for _, us in some))

@@ -114,4 +114,6 @@ def _finish(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> An
         for module in graph.modules():
             if isinstance(module, fx.GraphModule) and patterns.apply(module):
                 module.recompile()
+    # From torch 2.13 our table is passed on, and would keep the graph out of the cache. Inductor's own will now do.
+    keywords.pop("get_decomp_fn", None)
     return compile_fx_inner(graph, inputs, **keywords)

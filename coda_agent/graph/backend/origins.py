@@ -1,6 +1,7 @@
 """The modules that a graph's nodes come from."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from torch import fx
@@ -20,10 +21,12 @@ def modules_of(nodes: Iterable[fx.Node]) -> tuple[str, ...]:
 
 def listed(modules: Iterable[str]) -> str:
     """In few words. Repeated layers are written once, with a star for their number."""
-    names = list(dict.fromkeys(modules))
-    starred = [re.sub(r"(?<![^.])\d+(?=\.)", "*", name) for name in names]
-    kinds = list(
-        dict.fromkeys(star if starred.count(star) > 1 else name for name, star in zip(names, starred, strict=True))
-    )
+    alike = defaultdict(list)
+    for name in modules:
+        alike[re.sub(r"(?<![^.])\d+(?=\.)", "*", name)].append(name.split("."))
+    kinds = [
+        ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))
+        for names in alike.values()
+    ]
     more = f" and {len(kinds) - SHOWN} more" if len(kinds) > SHOWN else ""
     return ", ".join(kinds[:SHOWN]) + more or "the model's own code"

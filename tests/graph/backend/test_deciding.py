@@ -1,0 +1,59 @@
+"""Whether a region is worth fusing. The CPU stands in for a GPU, and a made-up ratio for a timing."""
+
+import pytest
+import torch
+
+from coda_agent.compiler.runtime import choices
+from coda_agent.graph.backend import deciding, rival
+from coda_agent.graph.backend.capture import graphs
+from coda_agent.graph.backend.remembering import Record
+from coda_agent.graph.regions import cut, programs
+from tests.compiler.runtime.doubles import ScriptedClock
+from tests.graph.backend.models import Layer, rows
+
+TOKENS, WIDTH = 4096, 1024
+
+
+@pytest.fixture(scope="module")
+def place():
+    with torch.device("meta"), torch.no_grad():
+        ((_, graph),) = graphs(Layer(width=WIDTH).bfloat16(), rows(TOKENS, WIDTH, dtype=torch.bfloat16))
+    return cut(graph).places[0]
+
+
+def wins(place, source=None, from_library=False):
+    decider = deciding.Decider(None)
+    return decider.wins(place, (source or programs(place.region)[0], None), from_library), decider
+
+
+def test_a_timing_decides_once_and_a_cached_graph_lasts_only_while_that_choice_does(place, monkeypatch, tmp_path):
+    monkeypatch.setenv(choices.FOLDER, str(tmp_path / "first"))
+    monkeypatch.setattr(deciding, "_timed", lambda *_: 1.3)
+    fused, decider = wins(place)
+    (record := Record(timed=decider.timed)).store(path := tmp_path / "record")
+    monkeypatch.setattr(deciding, "_timed", lambda *_: 0.8)
+    assert (fused, wins(place)[0], wins(place, from_library=True)[0], Record.at(path)) == (False, False, True, record)
+    monkeypatch.setenv(choices.FOLDER, str(tmp_path / "second"))
+    assert wins(place)[0]
+    assert Record.at(path).token != record.token
+
+
+def test_with_tuning_off_the_estimate_leaves_a_program_that_does_its_product_twice(place, monkeypatch):
+    monkeypatch.setenv(choices.TUNING, "off")
+    source = programs(place.region)[0]
+    x, w = sorted(place.region.arguments, key=lambda argument: isinstance(argument.shape[0], int))
+    head, body = source.split("\n", 1)
+    twice = (
+        f"{head}\n    with gemm({x.name}, {w.name}) as again:\n        other = store(again)\n{body.rstrip()}, other\n"
+    )
+    assert (wins(place)[0], wins(place, twice)[0]) == (True, False)
+
+
+def test_the_rival_is_the_products_and_one_pass_over_what_lies_between(place, monkeypatch):
+    clock = ScriptedClock()
+    monkeypatch.setattr(rival, "Clock", lambda _: clock)
+    monkeypatch.setattr(rival, "MOST_BYTES", TOKENS * WIDTH)
+    monkeypatch.setattr(torch, "mm", lambda *_: clock.spend(10))
+    monkeypatch.setattr(torch.Tensor, "neg_", lambda _: clock.spend(2))
+    # The pass reads the product and the residual, and writes their sum: 6 bytes an element, of which 2 are timed.
+    assert rival.ratio(lambda: clock.spend(8), place.nodes, torch.device("cpu")) == pytest.approx(8 / (10 + 3 * 2))
