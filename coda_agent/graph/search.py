@@ -36,7 +36,7 @@ _COUNT_CHANGES = (
 )
 
 SHORTLIST = 4  # the recipes that are printed and estimated, once counting has ranked them all
-MARGIN = 0.1  # a smaller gain is within the estimate's error, and does not overturn that ranking
+MARGIN = 0.03  # a smaller gain does not overturn that ranking; programs that are alike share most of their error
 
 _OPTIONAL = frozenset(rule for rule in RULES if rule.optional)
 _MOVE_ROUNDING = frozenset(rule for rule in RULES if rule.moves_rounding)

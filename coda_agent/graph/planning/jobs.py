@@ -177,7 +177,8 @@ class Ledger:
         """The blocks that might do the job, the most natural first."""
         value = value_of(job)
         yield from (frame_of(product) for each in values_of(job) for product in self.state.products_in(each))
-        counts = [rows_of(value)]
+        own = (r for r in reductions_in(value) if r.args[0].size == value.size and not self.state.is_group(r))
+        counts = [*(r.size for r in own if r not in self.done and self.state.is_row(r)), rows_of(value)]
         if not isinstance(job, Store):
             runs = job.size // job.k if isinstance(job, Top) else job.size
             counts += [runs, value.size // runs]

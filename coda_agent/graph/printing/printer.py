@@ -254,7 +254,7 @@ class _BlockPrinter:
         runs = job.size // math.prod(listed)
         shape = (*self.rows, runs // self.frame.rows) if step.call.startswith("group") else self.rows
         shape = (runs,) if step.call.startswith("column") else (*shape, *listed)
-        if job in self.block.nodes:  # it is used on chip too
+        if job in self.block.nodes and self.step(job).call == step.call:  # it is used on chip too
             return {job: self.listing.text(self._value(job), shape)}
         text = call(
             step.call, [*map(self._value, step.args), *map(self.loader.by_rows, step.reads), *self._constants(step)]

@@ -86,7 +86,8 @@ class _Growth:
                 continue
             stored, large = flow.is_stored(node), flow.size[node] >= least
             traffic = flow.size[node] * sum(x.dtype.itemsize for x in tensors_of(node)) * MAX_NODES if large else 0
-            network.add_edge((node, "in"), (node, "out"), capacity=traffic if stored else 2 * traffic + 1)
+            tie = -1 if large and node in self.owner else 1  # a group that has the value spares us the arithmetic
+            network.add_edge((node, "in"), (node, "out"), capacity=traffic if stored else 2 * traffic + tie)
             is_map = flow.kinds[node] is Kind.MAP and flow.epoch[node] == epoch and (large or name_of(node) in _CHEAP)
             if is_map and not stored and len(copyable) + len(members) < MAX_NODES:
                 copyable.append(node)

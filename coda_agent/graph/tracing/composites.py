@@ -194,6 +194,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "scatter_add": functools.partial(_scatter, add=True),
     "slice_backward": _slice_backward,
+    "slice_scatter": lambda x, part, *bounds: _embed(x, lambda whole: torch.ops.aten.slice(whole, *bounds), part),
+    "select_scatter": lambda x, part, dim, index: _embed(x, lambda whole: whole.select(dim, index), part),
     "select_backward": _select_backward,
     "diagonal": _diagonal,
     "eye": _eye,
