@@ -13,7 +13,7 @@ from coda_agent.graph.regions.flow import Flow
 from coda_agent.graph.regions.grouping import Group, Groups
 from coda_agent.graph.regions.growing import grow
 from coda_agent.graph.regions.kinds import CASTS, Kind, formula, memory_order, name_of, operands, tensors_of
-from coda_agent.graph.regions.searching import programs
+from coda_agent.graph.regions.searching import programs, refusing
 
 _BARE = "a product with nothing to fuse stays with cuBLAS"
 _FAR = "no product's epilogue can take it"
@@ -63,7 +63,8 @@ def _reason(node: fx.Node, flow: Flow) -> str:
 
 
 def _accepted(members: Sequence[fx.Node], outputs: Sequence[fx.Node], flow: Flow) -> Place:
-    place = extract(dict.fromkeys(members), outputs, flow)
+    with refusing():
+        place = extract(dict.fromkeys(members), outputs, flow)
     programs(place.region)
     return place
 

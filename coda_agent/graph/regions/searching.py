@@ -2,10 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 
+from coda_agent.errors import MachineError
 from coda_agent.graph import search
 from coda_agent.graph.nodes import CannotRewrite, interning
 from coda_agent.graph.regions.region import Region
@@ -24,16 +27,26 @@ def programs(region: Region) -> list[str]:
 
     def work() -> list[str] | str:
         try:
-            return _searched(region)
+            with refusing():
+                return _searched(region)
         except CannotRewrite as error:
             return str(error)
-        except RecursionError:
-            return "the rewriter cannot follow so long a chain of operations"
 
     found = remembered("regions", region.key, work)
     if isinstance(found, str):
         raise CannotRewrite(found)
     return list(found)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Whatever goes wrong with one region is a reason to leave some of it out, and must not cost the model its graph."""
+    try:
+        yield
+    except (CannotRewrite, MachineError):
+        raise
+    except Exception as error:
+        raise CannotRewrite(f"the rewriter failed on it ({type(error).__name__}: {error})") from error
 
 
 def _searched(region: Region) -> list[str]:
