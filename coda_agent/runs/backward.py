@@ -39,7 +39,7 @@ _forward_in_pytorch = as_reference(FORWARD, SAVED, {dtypes})
 
 
 def reference({parameters}):
-    {results}, = _forward_in_pytorch({parameters})
+    ({results},) = _forward_in_pytorch({parameters})
     return {results}
 """
 

@@ -50,7 +50,7 @@ class Derivative:
             return None
         read = arguments_read(program)
         saved = tuple(name for at, name in enumerate(self.saved, len(arguments)) if at in read)
-        return Part(self, source, frozenset(at for at in read if at < len(arguments)), saved)
+        return Part(self, source, tuple(at for at in range(len(arguments)) if at in read), saved)
 
     def _returning(self, wanted: Sequence[int]) -> str:
         """The verifier then drops all that only the other gradients need."""
@@ -71,7 +71,7 @@ class Part:
 
     derivative: Derivative
     source: str
-    arguments: frozenset[int]
+    arguments: tuple[int, ...]
     saved: tuple[str, ...]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coda_agent import __version__
 from coda_agent.compiler.runtime.derivative import Derivative, Derive
 from coda_agent.compiler.runtime.gradients import Gradients
 from coda_agent.compiler.runtime.kernel import Kernel, refuse_tangents
@@ -34,7 +35,9 @@ class Loaded(Kernel):
     ) -> None:
         super().__init__(source, backend, check_indices=check_indices, guards=guards)
         self._fields = source, backend, check_indices, guards, tuple(derivatives), derive
-        self._name = f"coda_agent::program_{digest(repr((*self._fields[:-1], bool(derive))).encode())[:16]}"
+        self._name = (
+            f"coda_agent::program_{digest(repr((*self._fields[:-1], bool(derive), __version__)).encode())[:16]}"
+        )
         bare_kernel = Kernel(source, backend, check_indices=check_indices, guards=guards)
         _PROGRAMS.setdefault(self._name, Gradients(self._name, bare_kernel, derivatives, derive, ProgramOp))
 

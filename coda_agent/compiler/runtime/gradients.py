@@ -1,6 +1,7 @@
 """A program as ops that autograd can differentiate: one that saves what the backward pass reads, and one for that."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ class Recipe:
     """How calls of one kind are differentiated."""
 
     wanted: tuple[int, ...]  # the arguments that need a gradient
-    kept: frozenset[int]  # those that the backward pass reads
+    kept: tuple[int, ...]  # those that the backward pass reads
     saved: tuple[str, ...]
     places: tuple[int, ...]  # of the saved values, among the forward op's outputs
     outputs: int  # how many of those are the program's own
@@ -66,71 +67,65 @@ class Gradients:
         self.name, self.kernel, self.derivatives, self.derive, self.op_type = name, kernel, derivatives, derive, op_type
         self.syntax = parse(kernel.source)
         self._calls: dict[Hashable, Call] = {}
-        self._ops: dict[Hashable, ProgramOp] = {}  # never dropped, since a compiled graph may name one
+        self._ops: dict[str, ProgramOp] = {}  # never dropped, since a compiled graph may name one
         self._derived: list[Derivative] = []
         self._refusals: dict[Hashable, str] = {}
-        self._warned = False
+        self._warned, self._choosing = False, threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[list[Tensor], tuple[View, ...]]:
         """The program's outputs, and their views in its IR. The tensors may be a tracer's."""
         key = torch.is_grad_enabled(), *map(_signature, arguments)
-        if None in key:
+        if not (call := self._calls.get(key)):
             call = self._call(arguments)
-        elif not (call := self._calls.get(key)):  # type: ignore[assignment]
-            remember(self._calls, key, call := self._call(arguments))
-        with torch.set_grad_enabled(call.differentiated or bool(key[0] and isinstance(call.op.op, WritingOp))):
+            if None not in key:
+                remember(self._calls, key, call)
+        with torch.set_grad_enabled(call.differentiated):
             return listed(call.op.op(*arguments))[: len(call.outputs)], call.outputs
 
     def _call(self, given: Sequence[Any]) -> Call:
-        if not any(isinstance(x, Tensor) and is_fake(x) for x in given):
-            check_tensors(given)
-        arguments, recipe = list(map(described, given)), None
+        check_tensors([x for x in given if type(x) in PLAIN_TENSORS])
+        arguments = list(map(described, given))
         needed = (at for at, x in enumerate(given) if isinstance(x, Tensor) and x.requires_grad)
         wanted = tuple(at for at in needed if torch.is_grad_enabled() and not quantization_of(given[at]))
-        with unseen():
+        with self._choosing, unseen():
             if self.kernel.guards:
                 check_assertions(parse(self.kernel.guards), arguments)
             program = verify(self.syntax, arguments)
-            floats = tuple(at for at, view in enumerate(result_views(program)) if view.dtype.is_floating_point)
-            if wanted and floats:
-                recipe = self._recipe(program, arguments, wanted, floats)
-            outputs = saving(program, recipe.saved if recipe else ()).outputs
-        schema, written = schema_of(arguments, len(outputs)), written_by(program)
-        if (key := (schema, tuple(written.items()), recipe)) not in self._ops:
-            self._ops[key] = self._op(
-                f"{self.name}_{digest(repr(key).encode())[:8]}", schema, written, arguments, recipe
-            )
-        return Call(self._ops[key], program.outputs, recipe is not None)
+            recipe = self._recipe(program, arguments, wanted)
+            # It is made in any case: a graph in torch.compile's cache may name it, if its sizes turned out static.
+            op = self._op(program, arguments, recipe)
+            if recipe and any(isinstance(size, Size) for at in _tensors(arguments) for size in arguments[at].shape):
+                # These sizes may come to values at which another derivative is needed, which reads other arguments.
+                op = self._op(program, arguments, replace(recipe, kept=_tensors(arguments)))
+        return Call(op, program.outputs, recipe is not None)
 
-    def _recipe(
-        self, program: Program, arguments: Sequence[Any], wanted: tuple[int, ...], floats: Sequence[int]
-    ) -> Recipe:
-        found = self.part(program, list(map(_concrete, arguments)), wanted, floats, worth_saving(program), None)
-        tensors = frozenset(at for at, x in enumerate(arguments) if isinstance(x, Described))
-        # Symbolic sizes may come to values at which another derivative is needed.
-        symbolic = any(isinstance(size, Size) for at in tensors for size in arguments[at].shape)
-        kept = tensors if symbolic or isinstance(found, str) else found.arguments
-        saved = () if isinstance(found, str) else found.saved
-        counts = len(program.outputs), len(result_views(program))
-        return Recipe(wanted, frozenset(sorted(kept)), saved, tuple(places(program, saved)), *counts)
+    def _recipe(self, program: Program, arguments: Sequence[Any], wanted: tuple[int, ...]) -> Recipe | None:
+        results = result_views(program)
+        floats = [at for at, view in enumerate(results) if view.dtype.is_floating_point]
+        if not (wanted and floats):
+            return None
+        found = self.part(list(map(_concrete, arguments)), wanted, floats, worth_saving(program))
+        kept, saved = (_tensors(arguments), ()) if isinstance(found, str) else (found.arguments, found.saved)
+        return Recipe(wanted, kept, saved, tuple(places(program, saved)), len(program.outputs), len(results))
 
     def part(
         self,
-        program: Program,
         arguments: Sequence[Any],
         wanted: tuple[int, ...],
         upstream: Sequence[int],
         savable: Collection[str],
-        recipe: Recipe | None,
+        readable: Collection[int] | None = None,
     ) -> Part | str:
-        """The best backward program, or else why there is none. It reads only what a `recipe` has kept for it."""
+        """The best backward program, or else why there is none. Once a forward pass has run, only some of its
+        arguments are still `readable`, and only the `savable` values are there."""
+        program = verify(self.syntax, arguments)
+
+        def can_run(part: Part) -> bool:
+            return readable is None or (set(part.arguments) <= set(readable) and set(part.saved) <= set(savable))
 
         def first(derivatives: Sequence[Derivative]) -> Part | None:
-            parts = (
-                each.part(program, arguments, wanted) for each in derivatives if set(upstream) <= set(each.upstream)
-            )
-            kept = (x for x in parts if x and (not recipe or (x.arguments <= recipe.kept and {*x.saved} <= {*savable})))
-            return next(kept, None)
+            parts = (each.part(program, arguments, wanted) for each in derivatives if {*upstream} <= {*each.upstream})
+            return next((part for part in parts if part and can_run(part)), None)
 
         if found := first(self.derivatives):
             return found
@@ -154,21 +149,18 @@ class Gradients:
             message = f"PyTorch computes this program's gradients, which is slower than its kernels would be: {reason}"
             warnings.warn(message, GradientWarning, stacklevel=2)
 
-    def _op(
-        self, name: str, schema: str, written: dict[int, int | None], arguments: Sequence[Any], recipe: Recipe | None
-    ) -> ProgramOp:
-        kernel = self.kernel
-        options = {
-            "backend": kernel.backend,
-            "check_indices": kernel.check_indices,
-            "saved": recipe.saved if recipe else (),
-        }
-        op = self.op_type(name, schema, kernel.source, kernel.guards, written, **options)
-        if recipe:
-            backward = _Backward(f"{name}_backward", self, recipe, arguments, written)
-            functional = op.op.on_copies if isinstance(op.op, WritingOp) else op.op
-            functional.register_autograd(backward.differentiate, backward.save)
-        return op
+    def _op(self, program: Program, arguments: Sequence[Any], recipe: Recipe | None) -> ProgramOp:
+        kernel, saved, written = self.kernel, recipe.saved if recipe else (), written_by(program)
+        schema = schema_of(arguments, len(saving(program, saved).outputs))
+        name = f"{self.name}_{digest(repr((schema, written, recipe)).encode())[:8]}"
+        if name not in self._ops:
+            options: dict[str, Any] = {"backend": kernel.backend, "check_indices": kernel.check_indices, "saved": saved}
+            self._ops[name] = op = self.op_type(name, schema, kernel.source, kernel.guards, written, **options)
+            if recipe:
+                backward = _Backward(f"{name}_backward", self, recipe, arguments, written)
+                functional = op.op.on_copies if isinstance(op.op, WritingOp) else op.op
+                functional.register_autograd(backward.differentiate, backward.save)
+        return self._ops[name]
 
 
 class _Backward:
@@ -192,7 +184,7 @@ class _Backward:
         outputs, recipe = listed(output), self.recipe
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*outputs[recipe.outputs : len(outputs) - len(self.written)])
-        kept = [inputs[at].clone() if at in self.written else inputs[at] for at in sorted(recipe.kept)]
+        kept = [inputs[at].clone() if at in self.written else inputs[at] for at in recipe.kept]
         ctx.save_for_backward(*kept, *(outputs[at] for at in recipe.places))
         ctx.inputs = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in inputs]
 
@@ -200,7 +192,7 @@ class _Backward:
         if torch.is_grad_enabled():
             raise RuntimeError(_SECOND)
         recipe, tensors = self.recipe, ctx.saved_tensors
-        kept = dict(zip(sorted(recipe.kept), tensors, strict=False))
+        kept = dict(zip(recipe.kept, tensors, strict=False))
         upstream = *upstream[: recipe.outputs], *upstream[len(upstream) - len(self.written) :]
         if all(d is None for d in upstream):
             return (None,) * self.count
@@ -232,7 +224,7 @@ class _Backward:
     def _step(self, arguments: Sequence[Any], upstream: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
         owner, recipe = self.owner, self.recipe
         program = verify(owner.syntax, arguments)
-        found = owner.part(program, arguments, recipe.wanted, upstream, recipe.saved, recipe)
+        found = owner.part(arguments, recipe.wanted, upstream, recipe.saved, recipe.kept)
         if not isinstance(found, str):
             further = found.derivative.further_arguments(program)
             return functools.partial(self._by_kernel, self._kernel(found.source), found.derivative, further)
@@ -272,8 +264,12 @@ def _signature(argument: Any) -> Hashable:
     """None for a tracer's, whose sizes may be symbolic."""
     if not isinstance(argument, Tensor):
         return argument if isinstance(argument, int) else type(argument)
-    plain = type(argument) in (Tensor, torch.nn.Parameter) or not is_fake(argument)
+    plain = type(argument) in PLAIN_TENSORS or not is_fake(argument)
     return (argument.dtype, argument.shape, argument.requires_grad, type(argument)) if plain else None
+
+
+def _tensors(arguments: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(at for at, x in enumerate(arguments) if isinstance(x, Described))
 
 
 def _concrete(argument: Any) -> Any:
