@@ -1,12 +1,15 @@
 """From a KernelBench problem to a task."""
 
 import inspect
+import itertools
 import math
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,6 +23,7 @@ from coda_agent.text import read_text
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _MAX_REAL_ELEMENTS = 2**20
+_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,11 @@ def from_kernelbench(path: str | Path, *, dtype: str | torch.dtype | None = None
 def read_problem(path: Path, *, whole: bool = False) -> Problem:
     """This runs the file. Unless the problem is wanted `whole`, its large tensors are on the meta device."""
     source = read_text(path)
-    scope: dict[str, Any] = {"__name__": "problem", "__file__": str(path)}
+    module = ModuleType(f"problem_{next(_NUMBERS)}")
+    sys.modules[module.__name__], module.__file__ = module, str(path)  # Dynamo and dataclasses look for it there
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # it may import the files beside it
+    scope = vars(module)
     with blamed_on(path), nullcontext() if whole else _LargeOnMeta(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         exec(compile(source, str(path), "exec"), scope)
