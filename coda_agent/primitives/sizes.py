@@ -56,19 +56,18 @@ def formula_of(number: float) -> sympy.Expr:
     return number.formula if isinstance(number, Size) else sympy.Number(number + 0)
 
 
-@functools.lru_cache(1 << 16)
-def _combined(form: Callable[..., Any], left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
-    return form(left, right)
-
-
 def _lifted(operation: Callable[[int, int], int], form: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    @functools.lru_cache(1 << 16)
+    def combined(left: int, right: int, left_formula: Any, right_formula: Any) -> int:
+        return sized(operation(int(left), int(right)), form(formula_of(left), formula_of(right)))
+
     def apply(left: Any, right: Any) -> Any:
         if not isinstance(left, int) or not isinstance(right, int):
             return NotImplemented
-        value = operation(int(left), int(right))
-        if not isinstance(left, Size) and not isinstance(right, Size):
-            return value
-        return sized(value, _combined(form, formula_of(left), formula_of(right)))
+        left_formula, right_formula = getattr(left, "formula", None), getattr(right, "formula", None)
+        if left_formula is right_formula is None:
+            return operation(left, right)
+        return combined(left, right, left_formula, right_formula)  # the sizes alone would compare by their values
 
     return apply
 

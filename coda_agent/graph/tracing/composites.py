@@ -197,8 +197,6 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "slice_scatter": lambda x, part, *bounds: _embed(x, lambda whole: torch.ops.aten.slice(whole, *bounds), part),
     "select_scatter": lambda x, part, dim, index: _embed(x, lambda whole: whole.select(dim, index), part),
     "select_backward": _select_backward,
-    "slice_scatter": lambda x, value, *bounds: _embed(x, lambda y: torch.ops.aten.slice(y, *bounds), value),
-    "select_scatter": lambda x, value, dim, index: _embed(x, lambda y: y.select(dim, index), value),
     "fma": lambda a, b, c: a * b + c,
     "diagonal": _diagonal,
     "eye": _eye,
