@@ -20,6 +20,8 @@ def of_groups(statistic: Statistic, span: int, tiles: Sequence[Tensor]) -> Tenso
     """The statistic of every `span` columns, and then of any that are left."""
     tiles = torch.broadcast_tensors(*tiles)
     whole, left = tiles[0].shape[1] // span, tiles[0].shape[1] % span
+    if left and not whole:
+        return statistic.meaning(*(tile[:, None] for tile in tiles))
     filled = [tile[:, : whole * span] for tile in tiles] if left else tiles
     results = statistic.meaning(*(tile.unflatten(1, (whole, span)) for tile in filled))
     return torch.cat([results, statistic.meaning(*(tile[:, None, -left:] for tile in tiles))], 1) if left else results

@@ -85,4 +85,6 @@ def _derived(
             reasons.append(str(error))
         except RecursionError:
             return "the rewriter cannot follow so long a chain of operations"
+        except Exception as error:  # a fault of ours must not end a training run, since PyTorch can take over
+            reasons.append(f"the rewriter failed with {type(error).__name__}: {error}")
     return reasons[0]

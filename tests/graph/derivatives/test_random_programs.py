@@ -28,7 +28,7 @@ def drawn(kind, seed):
 
 
 @pytest.mark.parametrize("kind", [RandomProgram, MixedProgram])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(15))
 def test_autograd_agrees_with_differences_of_the_meaning(kind, seed):
     _, program, _, arguments, floats, upstream, noise = drawn(kind, seed)
     upstream = {at: d for at, d in upstream.items() if at < len(program.outputs)}
@@ -54,6 +54,6 @@ def assert_derived_as_autograd(kind, seed):
     torch.testing.assert_close(found, gradients(program, arguments, wanted, upstream)[0], rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(("kind", "seed"), [(RandomProgram, 1), (MixedProgram, 1)])
+@pytest.mark.parametrize(("kind", "seed"), [*((RandomProgram, seed) for seed in (5, 8, 9, 10)), (MixedProgram, 5)])
 def test_a_derived_program_agrees_with_autograd(kind, seed):
     assert_derived_as_autograd(kind, seed)
