@@ -50,12 +50,44 @@ class Recipe:
     rounding: bool = True  # what the reference holds in 16 bits is stored in 16 bits
     whole_rows: bool = False  # a row's statistic is used in the block that computes it
 
-    def plan(self, graph: Graph, is_narrow: Narrow) -> Plan:
-        is_narrow = is_narrow if self.groups else lambda width, whole_row: width == 2
+
+class _Plans:
+    """Of one graph. Recipes that begin with the same rules share that work, and each is planned once."""
+
+    def __init__(self, graph: Graph, is_narrow: Narrow) -> None:
+        self.graph = graph
+        self.is_narrow: dict[bool, Narrow] = {True: is_narrow, False: lambda width, whole_row: width == 2}
+        self.rewritten, self.of = functools.cache(self._rewritten), functools.cache(self._of)
+
+    def _rewritten(self, rules: tuple[Rule, ...], groups: bool) -> Graph:
+        return rules[-1].apply(self.rewritten(rules[:-1], groups), self.is_narrow[groups]) if rules else self.graph
+
+    def _of(self, recipe: Recipe) -> Plan:
+        if not recipe.siblings:
+            shared = self.of(replace(recipe, siblings=True))
+            if all(len(block.products) < 2 for block in shared.blocks):
+                return shared
+        graph = self.rewritten(tuple(rule for rule in RULES if rule not in recipe.skipped), recipe.groups)
+        graph = graph if recipe.rounding else replace(rewrite(graph, _unrounded), rounded={})
+        return plan(graph, self.is_narrow[recipe.groups], recipe.siblings, recipe.whole_rows)
+
+    def ranked(self) -> list[Recipe]:
+        """A recipe for each graph that the rules can make: the fewest products, blocks and bytes first."""
+        variants: list[tuple[Rule, ...]] = [()]
         for rule in RULES:
-            graph = graph if rule in self.skipped else rule.apply(graph, is_narrow)
-        graph = graph if self.rounding else replace(rewrite(graph, _unrounded), rounded={})
-        return plan(graph, is_narrow, self.siblings, self.whole_rows)
+            earlier, variants = variants, []
+            for rules in earlier:
+                before, after = self.rewritten(rules, True), self.rewritten((*rules, rule), True)
+                variants += [rules] * rule.optional
+                variants += [(*rules, rule)] * (not rule.optional or after.outputs != before.outputs)
+        costs = {}
+        for recipe in (Recipe(frozenset(RULES).difference(rules)) for rules in variants):
+            with suppress(CannotRewrite):
+                costs[recipe] = cost = self.of(recipe).cost
+                # Whole rows constrain a block's tiles, so they must save a product or a block.
+                if cost[1] > 1 and self.of(whole := replace(recipe, whole_rows=True)).cost[:2] < cost[:2]:
+                    costs[whole] = self.of(whole).cost
+        return sorted(costs, key=lambda recipe: (costs[recipe][:2], recipe.whole_rows, costs[recipe]))
 
 
 def _unrounded(node: Node) -> Node | None:
@@ -82,10 +114,14 @@ def programs(
     def is_narrow(width: int, whole_row: bool) -> bool:
         return width <= MAX_SPAN and not (whole_row and variables.formula_of(width).free_symbols)
 
+    plans, texts = _Plans(graph, is_narrow), dict[int, str]()
+
     def printed(recipes: Iterable[Recipe]) -> Iterator[tuple[Recipe, str]]:
         for recipe in recipes:
             try:
-                yield recipe, _verified(recipe.plan(graph, is_narrow), variables, described, examples)
+                if id(found := plans.of(recipe)) not in texts:
+                    texts[id(found)] = _verified(found, variables, described, examples)
+                yield recipe, texts[id(found)]
             except CannotRewrite as error:
                 failures.append(error)
 
@@ -101,7 +137,7 @@ def programs(
             return sources[0]
         return next(source for source in sources if time(source) <= (1 + MARGIN) * min(map(time, sources)))
 
-    ranked = _ranked(graph, is_narrow)
+    ranked = plans.ranked()
     fallback = Recipe(_OPTIONAL, groups=False)
     found = list(islice(printed(ranked), SHORTLIST))
     found = found or list(islice(printed([*(replace(recipe, groups=False) for recipe in ranked[:1]), fallback]), 1))
@@ -114,27 +150,6 @@ def programs(
     apart = (source for _, source in printed([replace(recipes[best], siblings=False)]))
     sources = list(dict.fromkeys([best, *apart]))
     return list(dict.fromkeys([fastest(sources), *sources, found[0][1], *islice(cautious, 1)]))
-
-
-def _ranked(graph: Graph, is_narrow: Narrow) -> list[Recipe]:
-    """A recipe for each graph that the rules can make: the fewest products, blocks and bytes first."""
-    variants: dict[frozenset[Rule], Graph] = {frozenset(): graph}
-    for rule in RULES:
-        earlier, variants = variants, {}
-        for skipped, before in earlier.items():
-            after = rule.apply(before, is_narrow)
-            if rule.optional:
-                variants[skipped | {rule}] = before
-            if not rule.optional or after.outputs != before.outputs:
-                variants[skipped] = after
-    costs = {}
-    for skipped, variant in variants.items():
-        with suppress(CannotRewrite):
-            costs[Recipe(skipped)] = cost = plan(variant, is_narrow).cost
-            # Whole rows constrain a block's tiles, so they must save a product or a block.
-            if cost[1] > 1 and (whole := plan(variant, is_narrow, whole_rows=True).cost)[:2] < cost[:2]:
-                costs[Recipe(skipped, whole_rows=True)] = whole
-    return sorted(costs, key=lambda recipe: (costs[recipe][:2], recipe.whole_rows, costs[recipe]))
 
 
 def _verified(

@@ -407,7 +407,7 @@ class _Writer:
         if "device" in arguments:
             arguments["device"] = self._call(getattr, next(iter(self.graph.nodes)), "device")
         node = self._invoked(step.op, arguments)
-        if step.name == "gather":
+        if step.name in ("gather", "scatter"):
             node.meta["extent"] = self._shape(step.inputs[0])[dimensions[0]]
         return node, results[0] if isinstance(step.node.meta["val"], Tensor) else results
 

@@ -39,6 +39,7 @@ _MAPS = {
     *("slice_scatter", "select_scatter", "slice_backward", "select_backward"),
     *("gelu", "gelu_backward", "silu", "silu_backward", "elu", "elu_backward", "softplus_backward", "mish_backward"),
     *("leaky_relu", "leaky_relu_backward", "hardswish", "hardswish_backward", "hardtanh_backward", "fma"),
+    *("glu", "glu_backward", "scatter"),
 }
 _REDUCTIONS = {
     *STATISTICS,
