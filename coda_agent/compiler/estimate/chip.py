@@ -12,29 +12,29 @@ CACHED_BYTES = 32e6  # what one launch can leave in the L2 cache for the next, o
 class Chip:
     """Times are in microseconds. A rate is that of the whole chip, in one microsecond."""
 
-    clock: float = 1890  # cycles
-    sustained_flops: float = 810e6  # of 16-bit products, at the power limit
-    alu_energy: float = 33.4  # of one ALU instruction, in the FLOP that take as much
-    byte_energy: float = 87.1  # of one byte to or from memory, likewise
-    bandwidth: float = 3.98e6  # bytes to or from memory
-    cache_bandwidth: float = 5.01e6  # bytes of what one launch leaves in the L2 cache for the next
-    launch: float = 1.26  # of any kernel whose start overlaps the end of the one before
-    slow_launch: float = 2.81  # of one of PyTorch's copies, or of a sort by expert
-    copy_bandwidth: float = 1.14e6  # bytes of PyTorch's strided copy
-    sort_bandwidth: float = 67.2e3  # bytes of a route's tables
-    least_issue: float = 1.06  # a warp scheduler's cycles for each instruction that we count, given warps enough
-    dependence: float = 2.57  # more cycles if it has one warp, which must wait for its own results
-    missed_issue: float = 5.3  # more cycles for an instruction that is not in the instruction cache
-    code_growth: float = 1.37  # a kernel's code, over the instructions that we count
-    spill_cycles: float = 25  # of a tile, for each byte that a thread spills beyond the L1 cache
+    clock: float = 1760  # cycles
+    sustained_flops: float = 786e6  # of 16-bit products, at the power limit
+    alu_energy: float = 26.5  # of one ALU instruction, in the FLOP that take as much
+    byte_energy: float = 62.6  # of one byte to or from memory, likewise
+    bandwidth: float = 3.77e6  # bytes to or from memory
+    cache_bandwidth: float = 4.97e6  # bytes of what one launch leaves in the L2 cache for the next
+    launch: float = 1.33  # of any kernel whose start overlaps the end of the one before
+    slow_launch: float = 2.78  # of one of PyTorch's copies, or of a sort by expert
+    copy_bandwidth: float = 1.22e6  # bytes of PyTorch's strided copy
+    sort_bandwidth: float = 66e3  # bytes of a route's tables
+    least_issue: float = 1.13  # a warp scheduler's cycles for each instruction that we count, given warps enough
+    dependence: float = 1.85  # more cycles if it has one warp, which must wait for its own results
+    missed_issue: float = 3.45  # more cycles for an instruction that is not in the instruction cache
+    code_growth: float = 1.36  # a kernel's code, over the instructions that we count
+    spill_cycles: float = 5.86  # of a tile, for each byte that a thread spills beyond the L1 cache
     # Instructions for each element in the portable kernel, for each reduction that crosses threads.
-    row_fold: float = 4.21
-    column_fold: float = 23.6
-    epilogue_bandwidth: float = 5.5e6  # bytes of an epilogue's loads and stores, where no product runs meanwhile
-    swapped_pace: float = 1.11  # the swapped kernel's time, over that of its planner's model
-    pointer_latency: float = 1310  # cycles for which a step of K waits for operands that come through pointers
-    meeting: float = 604  # cycles in which a team shares its rows' statistics
-    code_bandwidth: float = 15.6e3  # bytes of a kernel's code, on its first way into the instruction cache
+    row_fold: float = 4.03
+    column_fold: float = 9.15
+    epilogue_bandwidth: float = 4.27e6  # bytes of an epilogue's loads and stores, where no product runs meanwhile
+    swapped_pace: float = 1.01  # the swapped kernel's time, over that of its planner's model
+    pointer_latency: float = 2130  # cycles for which a step of K waits for operands that come through pointers
+    meeting: float = 516  # cycles in which a team shares its rows' statistics
+    code_bandwidth: float = 20.6e3  # bytes of a kernel's code, on its first way into the instruction cache
 
     def issue(self, warps: float) -> float:
         return self.least_issue + self.dependence / warps
