@@ -1,5 +1,8 @@
-"""Training on our kernels: the pieces of a Llama-style model, and Hugging Face models fused in place."""
+"""Training on our kernels: any model fused in place, and the pieces of a Llama-style model."""
 
+import os
+import sys
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -25,21 +28,37 @@ __all__ = [
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-def fuse(model: _Model, *, loss: bool = True) -> _Model:
-    """Run this Llama, Mistral, Qwen2 or Qwen3 on our kernels. Its modules, parameters and class stay as they are.
+def fuse(model: _Model, loss: bool = True, library: str | Path | None = None, precision: str | None = None) -> _Model:
+    """Run this model's layers and its loss on our kernels. Its modules, parameters and class stay as they are.
 
     In training mode, a call with labels then returns no logits, unless `loss=False`. Under `Trainer` they are computed
     if they are read. A part that cannot be fused, now or after a change, runs its own code and is named in a warning.
+    `library` is a folder that `coda-agent optimize` has written.
     """
-    from coda_agent.nn.huggingface import patching  # here, since transformers is optional
+    from coda_agent.nn import fusing  # here, since Dynamo is slow to import
 
-    patching.fuse(model, loss)
+    if isinstance(loss, str | Path) and library is None:  # `fuse(model, library)`
+        loss, library = True, loss
+    options = fusing.checked(model, loss, library, precision)
+    fusing.clear(model)
+    if library is not None or not _fused_as_a_family(model, loss):
+        fusing.fuse(model, options)
     return model
 
 
 def unfuse(model: _Model) -> _Model:
     """Undo `fuse`."""
+    from coda_agent.nn import fusing
+
+    fusing.unfuse(model)
+    return model
+
+
+def _fused_as_a_family(model: torch.nn.Module, loss: bool) -> bool:
+    if "transformers" not in sys.modules or os.environ.get("CODA_AGENT_FAMILIES") == "0":
+        return False
     from coda_agent.nn.huggingface import patching
 
-    patching.unfuse(model)
-    return model
+    if suits := patching.suits(model):
+        patching.fuse(model, loss)
+    return suits

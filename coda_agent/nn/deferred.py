@@ -1,7 +1,8 @@
-"""Logits that are computed when something reads them, for a caller that does not say whether it will."""
+"""Logits that are computed only if something reads them. A cross-entropy does not: it becomes the chunked loss."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,32 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from coda_agent.nn.logits import Logits
+
 aten = torch.ops.aten
+# What may come between a head and its loss, and the copies and casts that wrappers make of all outputs.
+_PUT_OFF = {
+    getattr(aten, name)
+    for name in ("clone", "_to_copy", "detach", "alias", "view", "_unsafe_view", "slice", "mul", "div", "tanh")
+}
+
+
+@dataclass
+class Product:
+    """The linear map that some deferred tensors come from."""
+
+    operands: list[Any]
+    read: bool = False  # from then on, any of those tensors may have been written to
+
+    def __call__(self) -> Tensor:
+        self.read, x = True, self.operands[0]
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(*tree_map_only(Tensor, lambda operand: operand.to(x.dtype), self.operands))
+
+    def keep(self) -> None:
+        """Take copies, since FSDP frees weights and optimizers change them."""
+        dtype = self.operands[0].dtype
+        self.operands = tree_map_only(Tensor, lambda operand: operand.to(dtype, copy=True), self.operands)
 
 
 def _on_value(method: str) -> Any:
@@ -17,19 +43,21 @@ def _on_value(method: str) -> Any:
 
 
 class Deferred(Tensor):
-    """Any operation gets its value. A copy or a cast, which wrappers make of all outputs, is deferred in turn."""
+    """Autograd treats it as any tensor, so it is right wherever it goes. An operation that is not put off reads it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    logits: Logits | None = None  # what it equals, while that is known
 
-    def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: Any) -> "Deferred":
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def __new__(cls, product: Product, like: Tensor, *_: Any) -> "Deferred":
+        layout = like.shape, like.stride(), like.storage_offset()
+        return Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=product.operands[0].device)
 
-    def __init__(self, compute: Callable[[], Tensor], *_: Any) -> None:
-        self._compute = compute
+    def __init__(self, product: Product, like: Tensor, afresh: Callable[[], Tensor], view: Any = None) -> None:
+        """`like` is on the meta device. A `view` gives the value as a view of another's, so that they share writes."""
+        self.product, self._like, self._afresh, self._view = product, like, afresh, view
 
     @functools.cached_property
     def _value(self) -> Tensor:
-        return self._compute()
+        return (self._view or self._afresh)()
 
     # These bypass the dispatcher, and would find no memory.
     numpy, tolist = _on_value("numpy"), _on_value("tolist")
@@ -37,24 +65,44 @@ class Deferred(Tensor):
     __reduce_ex__, __deepcopy__ = _on_value("__reduce_ex__"), _on_value("__deepcopy__")
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if func in (aten.clone.default, aten._to_copy.default) and "_value" not in vars(args[0]):
-            compute, like = args[0]._compute, func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), **kwargs)
-            if like.device == args[0].device:
-                return Deferred(lambda: func(compute(), **kwargs), args[0].shape, like.dtype, like.device)
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        logits = first.logits if isinstance(first, Deferred) and not first.product.read else None
+        with torch._C.DisableTorchFunctionSubclass():
+            if logits and func is F.cross_entropy and (loss := logits.cross_entropy(*args[1:], **kwargs)) is not None:
+                return loss
+            result = func(*args, **kwargs)
+            if logits and isinstance(result, Deferred) and result is not first:
+                result.logits = logits.then(func.__name__, args[1:], kwargs, result)
+        return result
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (first, *rest) = kwargs or {}, args
+        if isinstance(first, Deferred) and not first.product.read and not any(isinstance(x, Tensor) for x in rest):
+            plain = func.overloadpacket in _PUT_OFF and "out" not in kwargs
+            if plain and kwargs.get("device") in (None, first.device):
+
+                def step(x: Tensor) -> Tensor:
+                    return func(x, *rest, **{name: value for name, value in kwargs.items() if name != "device"})
+
+                afresh, view = first._afresh, (lambda: step(first._value)) if func.is_view else None
+                return Deferred(first.product, step(first._like), lambda: step(afresh()), view)
+            if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):  # in inference mode
+                return func.decompose(*args, **kwargs)
         args, kwargs = tree_map_only(Deferred, lambda deferred: deferred._value, (args, kwargs))
         return func(*args, **kwargs)
 
 
 class DeferredLinear(torch.autograd.Function):
-    """`F.linear`, with its gradients. The operands share a dtype, and nothing may write to them later."""
+    """`F.linear` in the dtype of `x`, with its gradients."""
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        operands = tree_map_only(Tensor, Tensor.detach, (x, weight, bias))
-        compute = torch.autocast(x.device.type, enabled=False)(functools.partial(F.linear, *operands))
-        return Deferred(compute, (*x.shape[:-1], len(weight)), x.dtype, x.device)
+        product = Product(tree_map_only(Tensor, Tensor.detach, [x, weight, bias]))
+        return Deferred(product, torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta"), product)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -67,7 +115,20 @@ class DeferredLinear(torch.autograd.Function):
             return None, None, None
         (x, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, d_out.flatten(0, -2)
         return (
-            d_out @ weight if wanted[0] else None,
+            d_out @ weight.to(d_out.dtype) if wanted[0] else None,
             rows.T @ x.flatten(0, -2) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
         )
+
+
+class Computed(torch.autograd.Function):
+    """A deferred tensor as a plain one."""
+
+    @staticmethod
+    def forward(ctx: Any, deferred: Deferred) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return deferred._value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None) -> Tensor | None:
+        return d_out

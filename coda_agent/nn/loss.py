@@ -24,6 +24,7 @@ class Options(NamedTuple):
     soft_cap: float | None = None
     z_loss: float = 0.0
     chunk_rows: int | None = None
+    scale: float = 1.0  # of the logits, before any cap
 
 
 def linear_cross_entropy(
@@ -50,8 +51,12 @@ def linear_cross_entropy(
         raise InputError(f"`chunk_rows` and `soft_cap` must be positive, but they are {chunk_rows} and {soft_cap}")
     options = Options(ignore_index, soft_cap, z_loss, chunk_rows)
     if reduction == "none":
-        return apply(_Losses, *_flattened(x, weight, bias, labels), options).view(labels.shape)
+        return row_losses(x, weight, labels, bias, options)
     return divided_loss(x, weight, labels, bias, 1 if reduction == "sum" else None, options)
+
+
+def row_losses(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    return apply(_Losses, *_flattened(x, weight, bias, labels), options).view(labels.shape)
 
 
 def divided_loss(
@@ -132,7 +137,7 @@ class _Losses(torch.autograd.Function):
 def _sweep(
     x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
     d_losses: Tensor | None, wanted: list[bool], parameter_dtype: torch.dtype,
-    ignore_index: int, soft_cap: float | None, z_loss: float, chunk_rows: int | None,
+    ignore_index: int, soft_cap: float | None, z_loss: float, chunk_rows: int | None, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Each row's loss, and the `wanted` gradients of `x`, `weight` and `bias`."""
     classes, chunk_rows = len(weight), chunk_rows or _chunk_rows(*x.shape)
@@ -143,11 +148,11 @@ def _sweep(
         d_weight.zero_()
     rest = torch.empty_like(d_weight) if d_weight.dtype == torch.bfloat16 and len(x) > chunk_rows else None
     shares = None if d_losses is None else d_losses.contiguous()
-    cap = "no_cap" if soft_cap is None else "soft_cap"
+    cap = "soft_cap" if soft_cap is not None else "no_cap" if scale == 1 else "scaled"
     scratch = x.new_empty(min(len(x), chunk_rows), -(-classes // ROW_ALIGNMENT) * ROW_ALIGNMENT)
     for start in range(0, len(x), chunk_rows):
         rows = slice(start, start + chunk_rows)
-        chunk, settings = x[rows], (soft_cap, z_loss, ignore_index)
+        chunk, settings = x[rows], (scale, soft_cap, z_loss, ignore_index)
         logits = scratch[: len(chunk), :classes]
         losses[rows], lse = launch(kernel(cap, "cross_entropy"), chunk, weight, bias, labels[rows], logits, *settings)
         if shares is None or not any(wanted):

@@ -20,7 +20,7 @@ Forward = Callable[..., Any]
 # The attribute that switches a module's stand-in on. It holds the module's name, and any obstacle that `fuse` has
 # named already. Those are plain strings, so that a pickled model loads without this package.
 STATE = "_coda_fused"
-_STAND_INS: list[Forward] = []
+_STAND_INS: set[Forward] = set()
 
 
 def stand_in(obstacle: Callable[[Any], str] = lambda _: "") -> Callable[[Forward], Forward]:
@@ -33,13 +33,34 @@ def stand_in(obstacle: Callable[[Any], str] = lambda _: "") -> Callable[[Forward
             result = fused(self, *args, **kwargs) if applies else None
             return type(self).forward(self, *args, **kwargs) if result is None else result
 
-        forward.__code__ = forward.__code__.replace()  # torch.compile allows each code object only a few graphs
-        # Trainer reads the signature. Not `functools.wraps`, since Accelerate strips whatever has `__wrapped__`.
-        vars(forward)["__signature__"] = inspect.signature(fused)
-        _STAND_INS.append(forward)
-        return forward
+        return _registered(forward, fused)
 
     return decorate
+
+
+@functools.cache
+def stand_in_for(kind: type[nn.Module], fused: Forward) -> Forward:
+    """A stand-in with the signature of this class's `forward`. It calls `fused` unless it is switched off."""
+
+    # A method is pickled by its name, so with this one a pickled model loads as the original.
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, STATE, None) is None:
+            return type(self).forward(self, *args, **kwargs)
+        return fused(self, args, kwargs)
+
+    return _registered(forward, kind.forward)
+
+
+def _registered(forward: Forward, like: Forward) -> Forward:
+    forward.__code__ = forward.__code__.replace()  # torch.compile allows each code object only a few graphs
+    # Trainer reads the signature. Not `functools.wraps`, since Accelerate strips whatever has `__wrapped__`.
+    vars(forward)["__signature__"] = inspect.signature(like)
+    _STAND_INS.add(forward)
+    return forward
+
+
+def is_stand_in(function: Any) -> bool:
+    return isinstance(function := getattr(function, "__func__", function), FunctionType) and function in _STAND_INS
 
 
 def steps_aside(module: nn.Module, obstacle: str) -> bool:
@@ -47,12 +68,12 @@ def steps_aside(module: nn.Module, obstacle: str) -> bool:
     if obstacle and obstacle != getattr(module, STATE)[1]:
         # With a layer's name in it, a graph could not serve the other layers.
         name = type(module).__name__ if torch.compiler.is_compiling() else getattr(module, STATE)[0]
-        _warn(f"{name or type(module).__name__} runs unfused: {obstacle}")
+        warn(f"{name or type(module).__name__} runs unfused: {obstacle}")
     return bool(obstacle)
 
 
 @torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(message, stacklevel=3)
 
 
@@ -76,7 +97,7 @@ def install(module: nn.Module, forward: Forward, name: str) -> bool:
 def remove(module: nn.Module) -> None:
     if vars(module).pop(STATE, None):
         del module._replicate_for_data_parallel
-    if any(runs(module, forward) for forward in _STAND_INS):
+    if is_stand_in(vars(module).get("forward")):
         del module.forward
 
 
@@ -86,7 +107,7 @@ def _redirect(holder: Any, module: nn.Module, forward: Forward, seen: set[int]) 
     for value, assign in _kept(holder):
         bound = isinstance(value, MethodType) and value.__self__ is module
         function = value.__func__ if bound else value
-        if function is type(module).forward and assign:
+        if assign and (function is type(module).forward or ((function is value or bound) and is_stand_in(function))):
             assign(MethodType(forward, module) if bound else forward)
             found = True
         elif function is forward:

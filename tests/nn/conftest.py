@@ -2,6 +2,11 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 
+from coda_agent.nn.fusing import parts
+from tests.nn.models import TRACED, as_traced
+
+_AS_TRACED = {}  # kept from test to test, and apart from the real back end's
+
 
 @pytest.fixture(autouse=True)
 def seed():
@@ -18,3 +23,20 @@ def accelerator_state():
     """Accelerate keeps its precision and its device for the whole process."""
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Every model takes the general route, and its graphs run as Dynamo traced them. Gives those that are new."""
+    monkeypatch.setenv("CODA_AGENT_FAMILIES", "0")
+    monkeypatch.setattr(parts, "compile_graph", as_traced)
+    monkeypatch.setattr(parts, "_GRAPHS", _AS_TRACED)
+    TRACED.clear()
+    return TRACED
+
+
+@pytest.fixture(params=["families", "graphs"])
+def route(request):
+    if request.param == "graphs":
+        request.getfixturevalue("traced")
+    return request.param

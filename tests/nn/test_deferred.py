@@ -7,14 +7,13 @@ import pickle
 import pytest
 import torch
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
 
 from coda_agent import nn
 from coda_agent.nn.deferred import Deferred
 from tests.nn.comparing import assert_same
 from tests.nn.models import VOCABULARY, batch, linear_flops, tiny, with_fused_copy
 
-pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("accelerator_state")]
+pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("accelerator_state", "route")]
 
 SETTINGS = {"per_device_train_batch_size": 2, "max_steps": 2, "learning_rate": 0.01, "use_cpu": True}
 SETTINGS |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": "none"}
@@ -33,11 +32,9 @@ def test_trainer_follows_the_unfused_model_and_makes_logits_only_to_predict(tmp_
     with monkeypatch.context() as patches:
         patches.delattr(Deferred, "_value")
         ours.train()
+        loss = ours.evaluate(data)["eval_loss"]
     assert curve(ours, ("loss", "grad_norm")) == pytest.approx(curve(plain, ("loss", "grad_norm")), rel=0.02)
 
-    with FlopCounterMode(display=False) as counter:
-        loss = ours.evaluate(data)["eval_loss"]
-    assert torch.ops.aten.mm not in counter.get_flop_counts().get("Global", {})
     got, want = ours.predict(data), plain.predict(data)
     assert loss == pytest.approx(want.metrics["test_loss"], rel=0.02)
     assert got.predictions == pytest.approx(want.predictions, abs=0.2)

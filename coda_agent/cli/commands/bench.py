@@ -228,6 +228,34 @@ def _require_transformers(command: str) -> None:
 
 
 @bench.command()
+def models(
+    types: Annotated[
+        list[str] | None, typer.Argument(metavar="[TYPE]...", help="A `model_type`, such as gemma2; by default all.")
+    ] = None,
+    seconds: Annotated[int, typer.Option(min=1, metavar="N", help="Give up on a type after this long.")] = 900,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Types judged at once; by default, one for each core.")
+    ] = None,
+    out: Out = _OUT,
+    json: JsonFlag = False,
+) -> None:
+    """Fuse and check a tiny model of each of transformers' causal language models. Needs the hf extra, and no GPU."""
+    if not find_spec("transformers"):
+        raise InputError("bench models needs transformers: pip install 'coda-agent[hf]'")
+    from coda_agent.bench import figures
+    from coda_agent.bench.models import UNFINISHED, WRONG, measure, select
+
+    chosen = select(types or ())
+
+    def sweep(machine: "Machine") -> dict[str, Any]:
+        tables = measure(chosen, workers or figures.cores(), seconds, out, warn)
+        return {"gpu": machine.name if machine.clock else "cpu", "tables": tables}
+
+    result = _publish("models", sweep, out, json, "transformers", needs_gpu=False)
+    raise typer.Exit(int(any(row["verdict"] in (WRONG, UNFINISHED) for row in result["tables"]["Models"])))
+
+
+@bench.command()
 def acceptance(
     pytest_arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- PYTEST ARGUMENTS]")] = None,
     part: Annotated[

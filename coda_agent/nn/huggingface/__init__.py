@@ -1,4 +1,4 @@
-"""Hugging Face models on our kernels."""
+"""Llama, Mistral, Qwen2 and Qwen3 on the composed block. Only `nn.fuse` imports this, and `fusing` can replace it."""
 
 from transformers.utils.versions import require_version
 

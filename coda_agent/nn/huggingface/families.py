@@ -15,8 +15,8 @@ from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
-from coda_agent.nn import originals
-from coda_agent.nn.originals import Original, bypass_obstacle, class_obstacle, global_obstacle, hook_count
+from coda_agent.nn.huggingface import originals
+from coda_agent.nn.huggingface.originals import Original, bypass_obstacle, class_obstacle, global_obstacle, hook_count
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LINEAR = Original(linear, "Linear.forward")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from coda_agent.compiler.runtime.executable import capturing
-from coda_agent.nn import originals, standins
-from coda_agent.nn.huggingface import families
+from coda_agent.nn import standins
+from coda_agent.nn.huggingface import families, originals
 
 
 @standins.stand_in()

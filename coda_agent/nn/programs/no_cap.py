@@ -1,2 +1,2 @@
-def capped(z, cap):
+def capped(z, scale, cap):
     return z, 1.0

@@ -1,4 +1,4 @@
-def capped(z, cap):
+def capped(z, scale, cap):
     # The logits, and their derivative.
-    t = tanh(z * (1 / cap))
-    return cap * t, 1 - t * t
+    t = tanh(z * (scale / cap))
+    return cap * t, scale - scale * t * t

@@ -12,10 +12,17 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama as llama
 
 from coda_agent import nn
+from coda_agent.nn.huggingface import patching
 from tests.nn.comparing import error
 from tests.nn.models import assert_trains_alike, batch, linear_flops, tiny, with_fused_copy
 
 pytestmark = pytest.mark.filterwarnings("error:.*unfused")
+
+
+@pytest.fixture(autouse=True)
+def whatever_was_changed(monkeypatch):
+    monkeypatch.setattr(patching, "suits", lambda model: True)
+
 
 LAYER = "model.layers.0"
 

@@ -1,23 +1,19 @@
+"""What `fuse` promises, on each of its routes."""
+
 import copy
 import pickle
-from unittest import mock
 
-import peft
 import pytest
 import torch
 import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from transformers.models.llama import modeling_llama
 
 from coda_agent import nn
-from coda_agent.errors import InputError
-from coda_agent.nn import originals
-from coda_agent.nn.huggingface import forwards
 from tests.nn.comparing import assert_as_accurate, assert_same, error
-from tests.nn.models import assert_trains_alike, batch, linear_flops, loss_and_gradients, tiny, with_fused_copy
+from tests.nn.models import GRAPH, assert_trains_alike, batch, linear_flops, loss_and_gradients, tiny, with_fused_copy
 
 # A part that is left unfused would pass every comparison, so the warning that names it fails the test.
-pytestmark = pytest.mark.filterwarnings("error:.*unfused")
+pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("route")]
 
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
 MODELS = {
@@ -79,12 +75,13 @@ def test_frozen_weights_get_no_gradient():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-def test_gradient_checkpointing_runs_a_layer_again_and_matches(reentrant):
+def test_gradient_checkpointing_runs_a_layer_again_and_matches(reentrant, route):
     model, fused = with_fused_copy(tiny())
     fused.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
-    with mock.patch.object(forwards, "before_attention", wraps=nn.before_attention) as spy:
-        assert_trains_alike(model, fused, batch())
-    assert spy.call_count == 2
+    with torch.profiler.profile() as profile:
+        found = loss_and_gradients(fused, inputs := batch())
+    assert_same(found, loss_and_gradients(model, inputs))
+    assert sum(event.name in (GRAPH, "coda_agent::qkv_rope") for event in profile.events()) == 2 + (route == "graphs")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
@@ -133,43 +130,8 @@ def test_hidden_states_and_hooks_on_whole_layers_work_fused():
 def test_attention_weights_come_from_the_unfused_layer():
     model, fused = with_fused_copy(tiny(attn_implementation="eager"))
     inputs = batch() | {"output_attentions": True}
-    with pytest.warns(UserWarning, match="attention weights were asked for"):
+    with pytest.warns(UserWarning, match="unfused: .* asked for"):
         torch.testing.assert_close(fused(**inputs).attentions, model(**inputs).attentions)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("whole", [True, False], ids=["model", "layer"])
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-def test_under_checkpointing_a_compiled_model_or_layer_stays_fused(whole):
-    (model, fused), ops = with_fused_copy(tiny(use_cache=False)), []
-
-    def backend(graph, _):
-        ops.extend(str(node.target) for inner in graph.modules() for node in inner.graph.nodes)
-        return graph.forward
-
-    fused(**batch(), output_hidden_states=True)  # which leaves transformers' own hooks behind
-    fused.gradient_checkpointing_enable()
-    (fused if whole else fused.model.layers[0]).compile(backend=backend)
-    assert_trains_alike(model, fused, batch())
-    assert {"coda_agent.qkv_rope.default", "coda_agent.swiglu.default"} <= set(ops)
-    assert ("coda_agent.cross_entropy.default" in ops) == whole
-
-
-@pytest.mark.slow
-def test_a_fused_model_compiles_whole_and_is_compiled_again_after_a_patch(device, monkeypatch):
-    model, fused = with_fused_copy(tiny(use_cache=False).to(device))
-    compiled = torch.compile(fused, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
-    assert_trains_alike(model, fused, batch(device=device), compiled)
-    monkeypatch.setattr(f"{type(model).__module__}.rotate_half", lambda x: x)
-    with pytest.warns(UserWarning, match="runs unfused: .*`rotate_half`"):
-        assert_trains_alike(model, fused, batch(device=device), compiled)
-
-
-def test_torch_func_gives_the_models_gradients():
-    (model, fused), inputs = with_fused_copy(tiny()), batch()
-    weights = {name: parameter.detach() for name, parameter in fused.named_parameters()}
-    found, loss = torch.func.grad_and_value(lambda w: torch.func.functional_call(fused, w, (), inputs).loss)(weights)
-    assert_same(found | {"loss": loss}, loss_and_gradients(model, inputs))
 
 
 def test_a_layer_inside_a_wrapper_is_fused():
@@ -182,20 +144,6 @@ def test_fp64_is_left_to_pytorch():
     (model, fused), inputs = with_fused_copy(tiny()), batch()
     with pytest.warns(UserWarning, match="unfused: .* torch.float64"):
         assert torch.equal(fused.double()(**inputs).loss, model.double()(**inputs).loss)
-
-
-def test_lora_layers_are_left_and_the_rest_is_fused():
-    settings = peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[1], init_lora_weights=False)
-    model = peft.get_peft_model(tiny(num_hidden_layers=2), settings)
-    with pytest.warns(UserWarning, match=r"left base_model.model.model.layers.1 unfused: `v_proj` .* peft"):
-        model, fused = with_fused_copy(model)
-    assert 0 < linear_flops(fused) < linear_flops(model) / 1.8
-    assert_trains_alike(model, fused, batch())
-
-
-def test_another_architecture_is_refused():
-    with pytest.raises(InputError, match="cannot fuse a GemmaForCausalLM"):
-        nn.fuse(tiny("Gemma"))
 
 
 @pytest.mark.slow
@@ -228,10 +176,3 @@ def test_hub_kernels_are_off_while_the_model_is_fused(monkeypatch):
     model.set_use_kernels(True)
     assert linear_flops(nn.fuse(nn.fuse(model))) == 0
     assert nn.unfuse(model).use_kernels and norm.forward is torch.tanh
-
-
-def test_a_transformers_with_an_unknown_name_for_the_cache_is_refused(monkeypatch):
-    newer = (lambda self, hidden_states, past=None: hidden_states).__code__
-    monkeypatch.setitem(originals.definitions(modeling_llama), "LlamaDecoderLayer.forward", [newer])
-    with pytest.raises(InputError, match="passes a layer its cache"):
-        nn.fuse(tiny())

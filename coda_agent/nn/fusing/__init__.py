@@ -1,0 +1,6 @@
+"""`fuse` for any model: each layer goes through the back end, and the loss is chunked where it can be."""
+
+from coda_agent.nn.fusing.finding import layers
+from coda_agent.nn.fusing.models import checked, clear, fuse, unfuse
+
+__all__ = ["checked", "clear", "fuse", "layers", "unfuse"]

@@ -1,0 +1,109 @@
+"""Finds the parts of a model by its structure: the layers, the norms beside them, and the head."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+Named = tuple[str, nn.Module]
+_LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def layers(module: nn.Module, path: str = "") -> Iterator[Named]:
+    """The outermost blocks that are entries of a list, or that have a sibling of their own class."""
+    classes = Counter(type(child) for child in module._modules.values())
+    for name, child in module.named_children():
+        name = joined(path, name)
+        if (isinstance(module, _LISTS) or classes[type(child)] > 1) and is_block(child) and not _holds_stack(child):
+            yield _unwrapped(name, child)
+        else:
+            yield from layers(child, name)
+
+
+def parts(model: nn.Module, path: str = "") -> dict[nn.Module, str]:
+    """What is compiled: each layer, and each norm that the layers' holder applies before or after them."""
+    found = {layer: name for name, layer in layers(model)}
+    for name, holder in holders(model, found).items():
+        found |= {norm: joined(name, inner) for inner, norm in members(holder) if _is_norm(norm) and norm not in found}
+    return {part: joined(path, name) for part, name in found.items()}
+
+
+def holders(model: nn.Module, found: dict[nn.Module, str]) -> dict[str, nn.Module]:
+    """The modules whose own code calls these parts."""
+    wanted = {module for name in found.values() for module in _callers(model, name)[-1:]}
+    return {name: module for name, module in model.named_modules() if module in wanted}
+
+
+def members(module: nn.Module, path: str = "") -> Iterator[Named]:
+    """The modules that this one's own code calls: its children, and the entries of its containers."""
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from members(child, joined(path, name)) if _is_container(child) else [(joined(path, name), child)]
+
+
+def blocks(module: nn.Module, path: str) -> Iterator[Named]:
+    """The outermost blocks within this module."""
+    for name, child in module.named_children():
+        yield from [(joined(path, name), child)] if is_block(child) else blocks(child, joined(path, name))
+
+
+def head(model: nn.Module) -> Named | None:
+    """The module that makes a language model's logits."""
+    if is_pretrained(model):
+        takes_labels = "labels" in inspect.signature(type(model).forward).parameters
+        wanted = model.get_output_embeddings() if takes_labels else None  # type: ignore[operator]
+    elif any(map(is_pretrained, model.modules())):
+        return None
+    else:
+        vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+        linear = [module for _, module in members(model) if isinstance(module, nn.Linear)]
+        wanted = next((module for module in reversed(linear) if module.out_features in vocabularies), None)
+    return next(((name, module) for name, module in model.named_modules() if module is wanted), None)
+
+
+def is_block(module: nn.Module) -> bool:
+    """Whether it has code of its own, and a matrix in some module within it."""
+    inside = (weight for child in module.children() for weight in child.parameters())
+    return type(module).forward is not nn.Module.forward and any(weight.ndim > 1 for weight in inside)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}".strip(".")
+
+
+def _is_container(module: nn.Module) -> bool:
+    return isinstance(module, (*_LISTS, nn.ModuleDict))
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
+
+
+def _holds_stack(module: nn.Module) -> bool:
+    """Whether it is a whole model, or a stage of one. A list of experts is no stack, since they have no norms."""
+    for inner in module.modules():
+        entries = [entry for entry in inner.children() if is_block(entry)] if isinstance(inner, _LISTS) else []
+        alike = len(entries) > 1 and len(set(map(type, entries))) == 1
+        if is_pretrained(inner) or (alike and any(map(_is_norm, entries[0].modules()))):
+            return True
+    return False
+
+
+def _unwrapped(name: str, module: nn.Module) -> Named:
+    """A wrapper, as for activation checkpointing, holds the layer and nothing else."""
+    if type(module).__module__.startswith(("torch.distributed", "torch._dynamo")) and len(module._modules) == 1:
+        ((inner, child),) = module.named_children()
+        return _unwrapped(joined(name, inner), child)
+    return name, module
+
+
+def _callers(model: nn.Module, path: str) -> list[nn.Module]:
+    """The modules above this one, but for containers and wrappers."""
+    steps = path.split(".")
+    above = [model.get_submodule(".".join(steps[:count])) for count in range(len(steps))]
+    return [module for module in above if not _is_container(module) and _unwrapped("", module)[1] is module]

@@ -1,0 +1,187 @@
+"""Runs one part of a model as one graph of the back end's.
+
+From the outside in, a call passes the part's hooks (FSDP's among them), gradient checkpointing, and then the compiled
+`forward`, which takes the part as an argument. So layers share graphs, and no graph holds on to a layer. A part that
+cannot be one graph runs its own code, and the blocks within it are parts in turn.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch._C._dynamo.guards import dict_version
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
+
+from coda_agent.graph.backend import compile_graph
+from coda_agent.nn import standins
+from coda_agent.nn.fusing import caches, finding, obstacles, outer
+from coda_agent.nn.fusing.options import Options, backend_options, options_of, set_options
+from coda_agent.nn.standins import STATE, Forward
+
+# Dynamo's own limit is 8. It counts one `_Graphs`, whose graphs differ in sizes, and in whatever else the code reads.
+MOST_GRAPHS = 64
+_LOCK = threading.RLock()  # DataParallel's threads must not run a graph while Dynamo is tracing another
+_INNER = "_coda_inner"  # a block within a part, which the part's own warning covers
+
+
+@dataclass
+class _Graphs:
+    """The graphs of one kind of part, for one kind of call."""
+
+    run: Callable[..., Any]
+    code: Sequence[Any]  # the key has the `id`s of these, so they must live
+    failure: str = ""
+
+
+_GRAPHS: dict[tuple[Any, ...], _Graphs] = {}
+_FUNCTIONS: dict[tuple[int, ...], list[Any]] = {}
+
+
+def install(part: nn.Module, name: str, options: Options) -> bool:
+    sizes = tuple(tuple(weight.shape) for weight in part.parameters())
+    set_options(part, options._replace(kind=hash((options.kind, sizes))))
+    return standins.install(part, standins.stand_in_for(type(part), _part_forward), name)
+
+
+@outer.only_inlined
+def _part_forward(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return _beneath_checkpointing(type(part).forward)(part, *args, **kwargs)
+    outer.use_back_end(part)
+    return type(part).forward(part, *args, **kwargs)
+
+
+@functools.cache
+def _beneath_checkpointing(forward: Forward) -> Forward:
+    """transformers may checkpoint in a wrapper around the class's `forward`. This is that wrapper, around ours."""
+    names = forward.__code__.co_freevars if isinstance(forward, FunctionType) else ()
+    if "forward" not in names or forward.__globals__.get("__name__") != "transformers.modeling_layers":
+        return functools.partial(_run, forward)
+    cells = dict(zip(names, forward.__closure__ or (), strict=True))
+    cells["forward"] = CellType(functools.partial(_run, cells["forward"].cell_contents))
+    return FunctionType(forward.__code__, forward.__globals__, closure=tuple(cells.values()))
+
+
+def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    arguments, graphs = (*args, *kwargs.values()), None
+    if obstacle := obstacles.anywhere(arguments):
+        _warn(part, obstacle)
+        return forward(part, *args, **kwargs)
+    with _LOCK:
+        modules = _within(part)
+        hooked = [module for module in modules[1:] if any(obstacles.hook_tables(module))]
+        if not (obstacle := obstacles.of_hooks(part, hooked)):
+            graphs = _graphs_for(forward, modules, arguments)
+            if not (obstacle := graphs.failure):
+                try:
+                    with _dynamo_settings(), obstacles.without_hooks(hooked), caches.narrowed(modules, arguments):
+                        return graphs.run(forward, part, args, kwargs)
+                except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # a graph is whole, so nothing has run
+                    obstacle = _described(error)
+    _fuse_blocks_within(part)
+    result = forward(part, *args, **kwargs)  # if the arguments were at fault, this raises the model's own error
+    if graphs:
+        graphs.failure = obstacle
+    _warn(part, obstacle)
+    return result
+
+
+def _within(part: nn.Module) -> list[nn.Module]:
+    """`modules()`, in a third of the time."""
+    modules = [part]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None and child is not part]
+    return modules
+
+
+def _graphs_for(forward: Forward, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> _Graphs:
+    """Dynamo does not notice a function that is patched after it has traced it. So the code is part of our own key."""
+    part, classes = modules[0], tuple(map(type, modules))
+    spaces = itertools.chain.from_iterable([space.values() for space in _namespaces(classes)])
+    code = [forward, nn.Module.__call__, *filter(callable, spaces), *map(_own_forward, modules)]
+    code += [_functions(library, dict_version(vars(library))) for library in (torch, F)]
+    call = part.training, torch.is_grad_enabled(), *[getattr(x, "dtype", type(x)) for x in arguments]
+    options = options_of(part)
+    key = options, classes, call, tuple(map(id, code))
+    if key not in _GRAPHS:
+        _GRAPHS[key] = _Graphs(_compiled(f"{type(part).__name__}_{abs(options.kind):x}", options), code)
+    return _GRAPHS[key]
+
+
+@functools.cache
+def _namespaces(classes: tuple[type, ...]) -> list[Any]:
+    bases = dict.fromkeys(base for kind in classes for base in kind.__mro__ if base not in (nn.Module, object))
+    return [vars(owner) for owner in (*bases, Tensor)]
+
+
+@functools.lru_cache(2)
+def _functions(library: ModuleType, version: int) -> list[Any]:
+    """The same list for as long as, and whenever again, the library has the same functions."""
+    functions = list(filter(callable, vars(library).values()))
+    return _FUNCTIONS.setdefault(tuple(map(id, functions)), functions)
+
+
+def _own_forward(module: nn.Module) -> Any:
+    if (forward := vars(module).get("forward")) is None or standins.is_stand_in(forward):
+        return None
+    return getattr(forward, "__code__", type(forward))
+
+
+def _compiled(name: str, options: Options) -> Callable[..., Any]:
+    def call(forward: Forward, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return forward(part, *args, **kwargs)
+
+    def backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        obstacles.refuse_patched(graph_module)
+        return compile_graph(graph_module, example_inputs, options=backend_options(options.library))
+
+    # Dynamo keeps graphs with the code object, and remembers by its name which sizes have varied.
+    call.__code__ = call.__code__.replace(co_name=name)
+    return torch.compile(call, backend=backend, fullgraph=True)
+
+
+_patch_limit = torch._dynamo.config._make_closure_patcher(recompile_limit=MOST_GRAPHS)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _dynamo_settings() -> Iterator[None]:
+    """The oldest graph that fits is the one to run, so checkpointing's second run gets the same one as its first."""
+    revert, was_lru = _patch_limit(), torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        revert()
+        torch._C._dynamo.eval_frame._set_lru_cache(was_lru is not False)  # type: ignore[attr-defined]
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, FailOnRecompileLimitHit):
+        return f"it has been compiled {MOST_GRAPHS} times, since something that its code reads keeps changing"
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, BackendCompilerFailed):
+        if isinstance(error.inner_exception, obstacles.Patched):
+            return str(error.inner_exception)
+        cause = f"{type(error.inner_exception).__name__}: {error.inner_exception}".partition("\n")[0]
+        return f"the back end failed on it ({cause})"
+    place = "".join(f", at {at.filename}:{at.lineno}" for at in (getattr(error, "real_stack", None) or [])[-1:])
+    return f"torch.compile cannot make one graph of it ({cause}{place})"
+
+
+def _fuse_blocks_within(part: nn.Module) -> None:
+    for name, member in finding.blocks(part, vars(part)[STATE][0]):
+        if STATE not in vars(member):
+            install(member, name, options_of(part))
+            vars(member)[_INNER] = True
+
+
+def _warn(part: nn.Module, obstacle: str) -> None:
+    if _INNER not in vars(part):
+        standins.steps_aside(part, obstacle)

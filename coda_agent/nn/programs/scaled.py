@@ -1,0 +1,2 @@
+def capped(z, scale, cap):
+    return z * scale, scale
