@@ -5,16 +5,20 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from coda_agent.agent.author import Progress
+from coda_agent.agent.authors import make_author
 from coda_agent.agent.optimize import timing
 from coda_agent.agent.optimize.report import RegionReport, Report, StepReport, unfused_in
 from coda_agent.agent.optimize.search import Search, Wishes
-from coda_agent.agent.optimize.subject import DEVICE, NO_GRAD, Mode, Subject
-from coda_agent.agent.optimize.survey import Step, enter, regions_of, steps_of
+from coda_agent.agent.optimize.subject import DEVICE, NO_GRAD, Mode, Subject, first_line
+from coda_agent.agent.optimize.survey import enter, regions_of, steps_of
 from coda_agent.agent.suite.places import Evaluate
+from coda_agent.errors import CompilerError, MachineError
 from coda_agent.evaluator.machine import find_machine
 from coda_agent.graph.library import LIBRARY_FILE, REWRITER, Library
 from coda_agent.runs.record import total_cost
 from coda_agent.runs.storage import sole_writer
+from coda_agent.tasks import Task, parse_task
+from coda_agent.tasks.catalog import starter_text
 
 __all__ = ["Report", "Wishes", "optimize"]
 
@@ -30,33 +34,54 @@ def optimize(
     progress: Progress = lambda line: None,
 ) -> Report:
     """Add the subject's regions to the library in `out`, and solve those that need it. `place` judges programs."""
+    # A damaged library, a missing key and the like are refused before any work is done.
     if (out / LIBRARY_FILE).exists():
-        Library.open(out)  # to refuse a damaged one before any work is done
+        Library.open(out)
+    make_author(wishes.author, starter := parse_task(starter_text(), "the starter task"), wishes.settings)
     steps = steps_of(subject, modes, progress)
+    notes = list(dict.fromkeys(note for step in steps for note in step.explanation.notes))
     with sole_writer(out, f"another `optimize` is running in {out}"), place as evaluate:
         library, regions = Library.create(out), []
         for found in regions_of(steps):
-            regions.append(enter(found, library, subject.name))
+            try:
+                regions.append(enter(found, library, subject.name))
+            except CompilerError as error:
+                notes.append(str(error))
+                continue
             shares = ", ".join(f"{share:.0%} of {step}" for step, share in found.shares.items())
             progress(f"{regions[-1].entry.name}: {shares or 'only under no_grad, in training mode'}")
-        # Even the verdict on an empty program names the device, which on a cluster is known in no other way.
-        device = evaluate(regions[0].task, "", False).device if regions else "cpu"
-        search = Search(regions, library, wishes, device)
+        search = Search(regions, library, wishes, _device_of(evaluate, starter))
         contests = search.run(evaluate, progress)
 
-    notes = [*dict.fromkeys(note for step in steps for note in step.explanation.notes), *search.damaged.values()]
+    notes += search.damaged.values()
     if search.timed_out:
         notes.append("--max-time was reached. The same command goes on from here.")
     if strays := [entry.name for entry in search.strays]:
         notes.append(f"These entries match nothing that was captured, and are kept: {', '.join(strays)}.")
     endings = {job.task: job.ending for job in search.asking or search.rewriting}
+    reports = [RegionReport.of(one, endings[one.listed.task]) for one in contests]
+    gains = {one.key: one.gain for one in reports if one.author not in (None, REWRITER)}
+    steps, costs = [step for step in steps if step.mode is not NO_GRAD], {}
+    if measure and DEVICE != "cpu" and not search.timed_out:
+        libraries = {timing.WITHOUT: None, timing.WITH: out} if gains else {timing.WITH: out}
+        try:
+            costs = timing.measured(subject, [step.mode for step in steps], libraries, find_machine(), progress)
+        except Exception as error:  # the model may not fit, and the rest of the report is still wanted
+            notes.append(f"The whole step could not be measured, so it is estimated. {first_line(error)}")
     records = [job.record for job in search.asking if job.record]
-    timed = [step for step in steps if step.mode is not NO_GRAD]
     return Report(
         library=str(out),
-        device=device,
-        regions=[RegionReport.of(one, endings[one.listed.task]) for one in contests],
-        steps=_whole_steps(subject, timed, library, measure and not search.timed_out, notes, progress),
+        device=search.device,
+        regions=reports,
+        steps=[
+            StepReport(
+                name=step.mode.name,
+                measured=step.mode in costs,
+                contenders=costs.get(step.mode) or timing.estimated(step, gains),
+                unfused=unfused_in(step, gains),
+            )
+            for step in steps
+        ],
         unmatched=strays,
         notes=notes,
         turns=sum(record.rounds for record in records),
@@ -65,25 +90,9 @@ def optimize(
     )
 
 
-def _whole_steps(
-    subject: Subject, steps: Sequence[Step], library: Library, measure: bool, notes: list[str], progress: Progress
-) -> list[StepReport]:
-    authored = [entry.key for entry in library.entries if entry.source and entry.author != REWRITER]
-    costs = {}
-    if measure and DEVICE != "cpu":
-        libraries = {timing.WITHOUT: None} if authored else {}
-        try:
-            modes, machine = [step.mode for step in steps], find_machine()
-            costs = timing.measured(subject, modes, {**libraries, timing.WITH: library.folder}, machine, progress)
-        except Exception as error:  # the model may not fit, and the rest of the report is still wanted
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-            notes.append(f"The whole step could not be measured, so it is estimated. {cause}")
-    return [
-        StepReport(
-            name=step.mode.name,
-            measured=step.mode in costs,
-            contenders=costs.get(step.mode) or timing.estimated(step, library),
-            unfused=unfused_in(step, authored),
-        )
-        for step in steps
-    ]
+def _device_of(evaluate: Evaluate, task: Task) -> str:
+    """Even the verdict on an empty program names the device, which on a cluster is known in no other way."""
+    verdict = evaluate(task, "", False)
+    if verdict.cut_short and verdict.failure:
+        raise MachineError(f"the evaluator failed: {verdict.failure.message}")
+    return verdict.device

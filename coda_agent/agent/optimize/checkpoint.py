@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coda_agent import nn
-from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, TRAINING, Mode
+from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, TRAINING, Mode, first_line
 from coda_agent.errors import InputError
 from coda_agent.graph.backend.explanation import Explanation, explain
 from coda_agent.nn.fusing.finding import joined, parts
@@ -43,7 +43,7 @@ class Checkpoint:
             with torch.device("meta"):
                 self._model = self._made().train()
         except Exception as error:
-            raise InputError(f"cannot make a model from the configuration of {place}: {_first_line(error)}") from error
+            raise InputError(f"cannot make a model from the configuration of {place}: {first_line(error)}") from error
         self._parts = parts(self._model)
         inside = {module for part in self._parts for module in part.modules()}
         for module in (module for module in self._model.modules() if module not in inside):
@@ -83,7 +83,7 @@ class Checkpoint:
             raise
         except Exception as error:
             batch = "x".join(map(str, self.tokens))
-            raise InputError(f"cannot run {self.name} on --tokens {batch}: {_first_line(error)}") from error
+            raise InputError(f"cannot run {self.name} on --tokens {batch}: {first_line(error)}") from error
         return [(found[kind], count) for kind, count in calls.items()]
 
     def whole(self) -> Problem:
@@ -147,7 +147,3 @@ def _within(name: str, explanation: Explanation) -> Explanation:
 
     regions, left_out = (tuple(map(named, some)) for some in (explanation.regions, explanation.left_out))
     return replace(explanation, regions=regions, left_out=left_out)
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]

@@ -3,7 +3,7 @@
 import shlex
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pydantic import BaseModel
 
@@ -36,6 +36,10 @@ class RegionReport(BaseModel):
     before_us: float | None
     after_us: float | None
     ending: Ending | None
+
+    @property
+    def gain(self) -> float:
+        return self.before_us / self.after_us if self.before_us and self.after_us else 1.0
 
     @staticmethod
     def of(contest: Contest, ending: Ending | None) -> "RegionReport":
@@ -80,7 +84,7 @@ class StepReport(BaseModel):
     unfused: list[Unfused]
 
 
-def unfused_in(step: Step, overruled: Sequence[str]) -> list[Unfused]:
+def unfused_in(step: Step, overruled: Collection[str]) -> list[Unfused]:
     """The back end runs an author's program even for a region that it would leave. `overruled` has those keys."""
     by_reason: dict[str, list[tuple[Sequence[str], Sequence[str], float]]] = defaultdict(list)
     for each in step.explanation.left_out:

@@ -21,7 +21,7 @@ from coda_agent.runs.record import Credit, Reply, Settings, digest
 from coda_agent.text import replace_text
 
 RUNS_FOLDER = "runs"
-_AT_ONCE = 8
+_AT_ONCE = 4  # as many tasks as an evaluator keeps warm
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Search:
         wishes, settings = self.wishes, self.wishes.settings
         limits = {"max_cost": settings.max_cost, "max_tokens": settings.max_tokens, "max_turns": wishes.max_turns}
         # Under a limit, regions go one at a time, so that it is spent where there is most to win.
-        at_once = wishes.at_once or (_AT_ONCE if {*limits.values(), settings.max_time} == {None} else 1)
+        at_once = wishes.at_once or _AT_ONCE
+        asked_at_once = at_once if wishes.at_once or {*limits.values(), settings.max_time} == {None} else 1
         if not (ignoring := self.runs / ".gitignore").exists():
             replace_text(ignoring, "*\n")
         for job in self.asking:
@@ -87,7 +88,7 @@ class Search:
                     gains = {one.listed.task: _to_win(one) for one in self._keep(progress)}
                     self.asking.sort(key=lambda job: -gains[job.task])
                     progress(f"asking {self.asking[0].author.credit.label}")
-                    sweep(self.asking, evaluate, at_once=at_once, progress=progress, **limits)  # type: ignore[arg-type]
+                    sweep(self.asking, evaluate, at_once=asked_at_once, progress=progress, **limits)  # type: ignore[arg-type]
         except Stop:
             self.timed_out = True
         finally:

@@ -105,6 +105,10 @@ def sharing_parameters(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+
 def _cause(error: Exception) -> str:
     """Dynamo's message goes on with advice about Dynamo."""
     lines = str(error).strip().splitlines()

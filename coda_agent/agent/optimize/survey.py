@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from coda_agent.agent.author import Progress
 from coda_agent.agent.optimize.subject import NO_GRAD, Mode, Subject
+from coda_agent.errors import CompilerError
 from coda_agent.graph.backend.explanation import Explained, Explanation, LeftOut
 from coda_agent.graph.backend.origins import listed
 from coda_agent.graph.library import Entry, Library
-from coda_agent.primitives.ir import DTYPE_NAMES
 from coda_agent.tasks import Task, load_task
 from coda_agent.tasks.catalog import task_name
 from coda_agent.tasks.guards import guards
@@ -111,15 +111,19 @@ def enter(found: Found, library: Library, model: str) -> Listed:
     task = load_task(known.task) if known and known.task.exists() else None
     if not (task and any(all(shape.get(x) == max(n, 2) for x, n in sizes.items()) for shape in task.shapes)):
         about = f"Part of the {found.heaviest.pass_name} pass of {model}, from {listed(found.modules)}."
-        task = from_region(found.heaviest.region, sizes, task_name(name), about)
-    dtypes = {x.name: [DTYPE_NAMES[x.dtype]] for x in task.tensors if x.dtype.is_floating_point}
+        try:
+            task = from_region(found.heaviest.region, sizes, task_name(name), about)
+        except Exception as error:
+            raise CompilerError(f"{name} is left to the rewriter, since it makes no task: {error!r}") from error
     passes = list(dict.fromkeys([*(known.passes if known else ()), *found.passes]))
-    return Listed(found, library.describe(name, found.key, passes, task.text, guards(task, dtypes=dtypes) + "\n"), task)
+    return Listed(found, library.describe(name, found.key, passes, task.text, guards(task)), task)
 
 
 def _name(found: Found) -> str:
     """Such as `o_proj_norm_forward_3fa2c1`."""
-    innermost = (word for module in found.modules for word in re.findall(r"[A-Za-z]\w*", module)[-1:])
+    modules = [one for one in found.modules if not any(other.startswith(f"{one}.") for other in found.modules)]
+    named = [one for one in modules if re.search(r"[A-Za-z]\w*$", one)] or modules  # rather than numbered
+    innermost = (word for module in named for word in re.findall(r"[A-Za-z]\w*", module)[-1:])
     words = list(dict.fromkeys(innermost))[:_MODULES_IN_A_NAME]
     return task_name(f"{'_'.join(words)[:60]}_{found.passes[0]}_{found.key[:6]}")
 

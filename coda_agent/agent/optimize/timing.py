@@ -14,11 +14,8 @@ from coda_agent.agent.author import Progress
 from coda_agent.agent.optimize.subject import Mode, Subject, sharing_parameters
 from coda_agent.agent.optimize.survey import Step
 from coda_agent.compiler.runtime.timer import race
-from coda_agent.errors import CodaError
 from coda_agent.evaluator.machine import Machine
 from coda_agent.graph.backend.explanation import Explained
-from coda_agent.graph.backend.rival import program_us
-from coda_agent.graph.library import REWRITER, Library
 from coda_agent.tasks.importer.kernelbench import Problem
 
 RIVAL, WITHOUT, WITH = "torch.compile", "no library", "library"
@@ -34,15 +31,12 @@ class Cost(BaseModel):
     peak_mib: float | None = None
 
 
-def estimated(step: Step, library: Library) -> dict[str, Cost]:
+def estimated(step: Step, gains: Mapping[str, float]) -> dict[str, Cost]:
+    """`gains` has, by its key, the speed-up over the rewriter's of each region that has an author's program."""
+
     def with_library(each: Explained) -> float:
-        entry = library.entry(each.region, each.arguments)
-        try:
-            if entry and entry.source and (each.source or entry.author != REWRITER):
-                return program_us(entry.source, each.arguments)
-        except CodaError:  # the back end will refuse it too
-            pass
-        return each.estimated_us if each.source else each.unfused_us
+        fused = each.source or each.region.key in gains
+        return each.estimated_us / gains.get(each.region.key, 1) if fused else each.unfused_us
 
     def total(us: Callable[[Explained], float]) -> Cost:
         return Cost(us=step.rest_us + sum(each.count * us(each) for each in step.explanation.regions))

@@ -68,7 +68,7 @@ def optimize(
     ] = None,
     measure: Annotated[bool, typer.Option(help="On a GPU, time the whole step at the end.")] = True,
     jobs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Regions at once: 8, or 1 under a limit.")
+        int | None, typer.Option(min=1, metavar="N", help="Regions at once: 4, or 1 under a limit.")
     ] = None,
     evaluators: Evaluators = 1,
     scheduler: Scheduler = None,
