@@ -90,7 +90,7 @@ def contest(
     verdicts = dict(_verdicts((record for _, record in runs if _is_of(record, task)), device))
 
     def candidate(source: str, author: str) -> Candidate:
-        return Candidate(source, author, verdicts.get(fingerprint(source)))
+        return Candidate(source.rstrip() + "\n", author, verdicts.get(fingerprint(source)))
 
     rewriters, others = None, []
     for folder, record in runs:
@@ -131,7 +131,7 @@ def _fitted(stray: Entry, task: Task) -> str | None:
     arguments = meta_arguments(task, task.shapes[0])
     if (own := [one.arg for one in kernel.args.args]) != names and sorted(own) == sorted(names):
         kernel.args.args.sort(key=lambda one: names.index(one.arg))
-        source = ast.unparse(tree) + "\n"
+        source = ast.unparse(tree)
     with suppress(CodaError):
         outputs = verify(parse(source), arguments).outputs
         if [tuple(x.shape) for x in outputs] == [x.shape for x in task.reference(*arguments)]:

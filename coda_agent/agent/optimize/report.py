@@ -14,7 +14,7 @@ from coda_agent.graph.backend.origins import listed
 from coda_agent.graph.library import PROGRAM_FILE
 from coda_agent.runs.record import Ending
 
-_WIDTH, _MOST_OPERATORS = 100, 6
+_WIDTH, _MOST_OPERATORS, _LONGEST_AUTHOR = 100, 6, 40
 
 
 class RegionReport(BaseModel):
@@ -125,7 +125,7 @@ class Report(BaseModel):
         def row(one: RegionReport) -> list[str]:
             shares = (f"{one.counts[x]} x, {one.shares[x]:.0%}" if x in one.counts else "-" for x in names)
             times = ("-" if us is None else f"{us:,.1f}" for us in (one.unfused_us, one.before_us, one.after_us))
-            return [one.name, *shares, *times, one.author or "not solved"]
+            return [one.name, *shares, *times, " ".join((one.author or "not solved").split())[:_LONGEST_AUTHOR]]
 
         names = [step.name for step in self.steps]
         how = f"measured on {self.device}" if self.device != "cpu" else "estimated for an H200, since there is no GPU"

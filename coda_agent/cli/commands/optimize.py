@@ -1,5 +1,6 @@
 """`optimize`: the loop on every region of a model."""
 
+import logging
 import re
 from enum import StrEnum
 from pathlib import Path
@@ -78,6 +79,7 @@ def optimize(
     from coda_agent.agent import optimize as optimizing
     from coda_agent.agent.suite import on_cluster, on_this_machine
 
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs a traceback of a model's own error
     wishes = optimizing.Wishes(model, changed(Settings(), context.params), max_turns, jobs, runs or ())
     chosen = _subject(subject, tokens, dtype, autocast)
     modes = [mode for mode in chosen.modes if only is None or mode.gradients == (only == Only.training)]

@@ -82,8 +82,9 @@ def blamed_on(path: Path) -> Iterator[None]:
     except SyntaxError as error:
         raise InputError(f"{path}:{error.lineno}: syntax error: {error.msg}") from None
     except Exception as error:
-        frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
-        lines = [f":{line}" for frame, line in frames if frame.f_code.co_filename == str(path)]
+        origin = error.__cause__ or error
+        frames = [*traceback.extract_tb(origin.__traceback__), *(getattr(origin, "real_stack", None) or ())]  # Dynamo's
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
         if not lines and not isinstance(error, InputError):
             raise
         cause = str(error) if isinstance(error, InputError) else f"raised {type(error).__name__}: {error}"
