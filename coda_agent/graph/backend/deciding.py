@@ -15,7 +15,7 @@ from coda_agent.errors import CodaError, GuardError
 from coda_agent.graph.backend import rival
 from coda_agent.graph.backend.op import kernel_of
 from coda_agent.graph.backend.origins import listed, modules_of
-from coda_agent.graph.library import Library
+from coda_agent.graph.library import REWRITER, Library
 from coda_agent.graph.regions import Place, check, programs
 from coda_agent.graph.regions.remembering import outside_any_trace
 from coda_agent.primitives import parse, verify
@@ -67,7 +67,8 @@ class Decider:
         if not (from_library or written):
             return self._failed(place, f"its program fails its check: {faults[0]}")
         (program,) = kept if from_library else written
-        if _device(place).type == "cuda" and not self.wins(place, program, from_library):
+        entry = self.library.entry(place.region) if self.library and from_library else None
+        if _device(place).type == "cuda" and not self.wins(place, program, bool(entry and entry.author != REWRITER)):
             return Decision((), reason=_SLOWER)
         return Decision((*kept, *written), program[0])
 
@@ -88,7 +89,7 @@ class Decider:
         return check(place.region, source, _device(place), sizes) if self.runs_kernels else None
 
     def wins(self, place: Place, program: Program, from_library: bool) -> bool:
-        """Timing a program also tunes it. A library's has been chosen already, and is never left."""
+        """Timing a program also tunes it. One that an author wrote for a library has been chosen already, and is never left."""
         device, arguments = _device(place), place.region.examples(place.sizes)
         if rival.flops(place.nodes) < LEAST_FLOPS:  # a launch or two, either way
             return True
