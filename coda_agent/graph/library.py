@@ -36,7 +36,7 @@ class Keyed(Protocol):
 
 @dataclass(frozen=True)
 class Entry:
-    """One region's folder. `passes` are those that it was met in. It has no `source` until its task is solved."""
+    """One region's folder. `passes` are those that always have it. It has no `source` until its task is solved."""
 
     folder: Path
     key: str

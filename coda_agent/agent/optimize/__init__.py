@@ -9,7 +9,7 @@ from coda_agent.agent.authors import make_author
 from coda_agent.agent.optimize import timing
 from coda_agent.agent.optimize.report import RegionReport, Report, StepReport, unfused_in
 from coda_agent.agent.optimize.search import Search, Wishes
-from coda_agent.agent.optimize.subject import DEVICE, NO_GRAD, Mode, Subject, first_line
+from coda_agent.agent.optimize.subject import DEVICE, Mode, Subject, first_line
 from coda_agent.agent.optimize.survey import enter, regions_of, steps_of
 from coda_agent.agent.suite.places import Evaluate
 from coda_agent.errors import CompilerError, MachineError
@@ -49,7 +49,7 @@ def optimize(
                 notes.append(str(error))
                 continue
             shares = ", ".join(f"{share:.0%} of {step}" for step, share in found.shares.items())
-            progress(f"{regions[-1].entry.name}: {shares or 'only under no_grad, in training mode'}")
+            progress(f"{regions[-1].entry.name}: {shares or f'only in {found.uses[0][0].mode.name}'}")
         search = Search(regions, library, wishes, _device_of(evaluate, starter))
         contests = search.run(evaluate, progress)
 
@@ -61,7 +61,7 @@ def optimize(
     endings = {job.task: job.ending for job in search.asking or search.rewriting}
     reports = [RegionReport.of(one, endings[one.listed.task]) for one in contests]
     gains = {one.key: one.gain for one in reports if one.author not in (None, REWRITER)}
-    steps, costs = [step for step in steps if step.mode is not NO_GRAD], {}
+    steps, costs = [step for step in steps if not step.mode.variant], {}
     if measure and DEVICE != "cpu" and not search.timed_out:
         libraries = {timing.WITHOUT: None, timing.WITH: out} if gains else {timing.WITH: out}
         try:

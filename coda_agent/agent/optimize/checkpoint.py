@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coda_agent import nn
-from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, TRAINING, Mode, first_line
+from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, PADDED, TRAINING, Mode, first_line
 from coda_agent.errors import InputError
 from coda_agent.graph.backend.explanation import Explanation, explain
 from coda_agent.nn.fusing.finding import joined, parts
@@ -22,8 +22,6 @@ from coda_agent.tasks.importer.kernelbench import Problem
 
 class Checkpoint:
     """The step leaves out the head and the loss, which `fuse` runs on kernels that are no library's."""
-
-    modes = (TRAINING, INFERENCE)
 
     def __init__(
         self, place: str, tokens: tuple[int, int], dtype: torch.dtype | None, autocast: torch.dtype | None
@@ -44,6 +42,8 @@ class Checkpoint:
                 self._model = self._made().train()
         except Exception as error:
             raise InputError(f"cannot make a model from the configuration of {place}: {first_line(error)}") from error
+        self.modes = (TRAINING, INFERENCE, *[PADDED] * (self._model.main_input_name == "input_ids"))
+        self._no_cache = {"use_cache": False} if getattr(self.config.get_text_config(), "use_cache", False) else {}
         self._parts = parts(self._model)
         inside = {module for part in self._parts for module in part.modules()}
         for module in (module for module in self._model.modules() if module not in inside):
@@ -74,13 +74,15 @@ class Checkpoint:
                 outputs = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
             return tree_map_only(Tensor, _activation, outputs)
 
+        inputs: dict[str, Any] = self._inputs(self._model)
+        if mode is PADDED:
+            inputs |= self._no_cache | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+            inputs["attention_mask"][0, -1] = 0
         for part in self._parts:
             part.forward = functools.partial(stand_in, part)
         try:
             with mode.entered(self._model, self.autocast):
-                self._model(**self._inputs(self._model))
-        except InputError:
-            raise
+                self._model(**inputs)
         except Exception as error:
             batch = "x".join(map(str, self.tokens))
             raise InputError(f"cannot run {self.name} on --tokens {batch}: {first_line(error)}") from error
@@ -95,7 +97,7 @@ class Checkpoint:
         """Each layer is compiled. A cache would give each one a graph of its own, so there is none."""
         for part in parts(model):
             part.compile(dynamic=False)
-        return functools.partial(model, use_cache=False) if getattr(self.config, "use_cache", False) else model
+        return functools.partial(model, **self._no_cache)
 
     def with_our_kernels(self, model: Any, library: Path | None) -> Callable[..., Any]:
         return nn.fuse(model, library=library)

@@ -56,7 +56,7 @@ class RegionReport(BaseModel):
             author=winner.author if winner else None,
             program=str(entry.folder / PROGRAM_FILE) if winner else None,
             source=winner.source if winner else None,
-            passes=found.passes,
+            passes=list(dict.fromkeys(each.pass_name for _, each in found.uses)),
             modules=list(found.modules),
             counts=found.counts,
             shares=found.shares,

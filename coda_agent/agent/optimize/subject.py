@@ -20,11 +20,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @dataclass(frozen=True)
 class Mode:
-    """One kind of step. Unless it `evaluates`, the model stays in the mode that it was made in."""
+    """One kind of step. Unless it `evaluates`, the model stays in the mode that it was made in.
+
+    A `variant` has mostly the regions of another mode. It is captured for the few that differ, and is not reported.
+    """
 
     name: str
     gradients: bool
-    evaluates: bool
+    evaluates: bool = False
+    variant: bool = False
 
     @contextmanager
     def entered(self, model: torch.nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
@@ -39,9 +43,10 @@ class Mode:
                 module.training = training
 
 
-TRAINING = Mode("training", gradients=True, evaluates=False)
+TRAINING = Mode("training", gradients=True)
 INFERENCE = Mode("inference", gradients=False, evaluates=True)
-NO_GRAD = Mode("no_grad", gradients=False, evaluates=False)  # it differs from inference by its dropout
+NO_GRAD = Mode("no_grad in training mode", gradients=False, variant=True)
+PADDED = Mode("training with padding and no cache", gradients=True, variant=True)  # as under `Trainer`
 
 
 class Subject(Protocol):

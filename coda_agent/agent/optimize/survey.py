@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from coda_agent.agent.author import Progress
-from coda_agent.agent.optimize.subject import NO_GRAD, Mode, Subject
+from coda_agent.agent.optimize.subject import Mode, Subject
 from coda_agent.errors import CompilerError
 from coda_agent.graph.backend.explanation import Explained, Explanation, LeftOut
 from coda_agent.graph.backend.origins import listed
@@ -35,13 +35,14 @@ class Step:
 
 @dataclass
 class Found:
-    """A region, with its occurrences in each step."""
+    """A region, with its occurrences in each step. `modes` are all that were captured."""
 
+    modes: Sequence[Mode]
     uses: list[tuple[Step, Explained]] = field(default_factory=list)
 
     @property
     def heaviest(self) -> Explained:
-        return max((each for _, each in self.uses), key=_us)
+        return max((each for _, each in self.uses), key=lambda each: each.count * each.unfused_us)
 
     @property
     def key(self) -> str:
@@ -53,9 +54,10 @@ class Found:
 
     @property
     def passes(self) -> list[str]:
-        """A region that only `NO_GRAD` has is not listed under inference, where the back end would miss it."""
-        usual = [each.pass_name for step, each in self.uses if step.mode is not NO_GRAD]
-        return list(dict.fromkeys(usual)) or [NO_GRAD.name]
+        """Those that always have it. The back end warns if one of these does not."""
+        met = {step.mode for step, _ in self.uses}
+        sometimes = {mode.gradients for mode in self.modes if mode not in met}
+        return list(dict.fromkeys(each.pass_name for step, each in self.uses if step.mode.gradients not in sometimes))
 
     @property
     def counts(self) -> dict[str, int]:
@@ -68,7 +70,7 @@ class Found:
     def _by_step(self, numbers: Sequence[float]) -> dict[str, float]:
         totals: dict[str, float] = {}
         for (step, _), number in zip(self.uses, numbers, strict=True):
-            if step.mode is not NO_GRAD:
+            if not step.mode.variant:
                 totals[step.mode.name] = totals.get(step.mode.name, 0) + number
         return totals
 
@@ -100,8 +102,8 @@ def regions_of(steps: Sequence[Step]) -> list[Found]:
     found: dict[str, Found] = {}
     for step in steps:
         for each in step.explanation.regions:
-            found.setdefault(each.region.key, Found()).uses.append((step, each))
-    return sorted(found.values(), key=lambda one: -sum(_us(x) for step, x in one.uses if step.mode is not NO_GRAD))
+            found.setdefault(each.region.key, Found([one.mode for one in steps])).uses.append((step, each))
+    return sorted(found.values(), key=lambda one: -sum(_us(x) for step, x in one.uses if not step.mode.variant))
 
 
 def enter(found: Found, library: Library, model: str) -> Listed:
@@ -125,7 +127,7 @@ def _name(found: Found) -> str:
     named = [one for one in modules if re.search(r"[A-Za-z]\w*$", one)] or modules  # rather than numbered
     innermost = (word for module in named for word in re.findall(r"[A-Za-z]\w*", module)[-1:])
     words = list(dict.fromkeys(innermost))[:_MODULES_IN_A_NAME]
-    return task_name(f"{'_'.join(words)[:60]}_{found.passes[0]}_{found.key[:6]}")
+    return task_name(f"{'_'.join(words)[:60]}_{found.heaviest.pass_name}_{found.key[:6]}")
 
 
 def _us(each: Explained) -> float:

@@ -89,7 +89,7 @@ class Decider:
         return check(place.region, source, _device(place), sizes) if self.runs_kernels else None
 
     def wins(self, place: Place, program: Program, from_library: bool) -> bool:
-        """Timing a program also tunes it. One that an author wrote for a library has been chosen already, and is never left."""
+        """Timing a program also tunes it. One that an author wrote for a library is never left."""
         device, arguments = _device(place), place.region.examples(place.sizes)
         if rival.flops(place.nodes) < LEAST_FLOPS:  # a launch or two, either way
             return True
