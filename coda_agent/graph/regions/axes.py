@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-from torch import Tensor
 
 from coda_agent.graph.nodes import CannotRewrite
-from coda_agent.graph.regions.kinds import formula
 from coda_agent.primitives.sizes import symbol
 
 
@@ -46,8 +44,8 @@ class Axes:
         self.tokens: list[Factor] = []
         self.pinned: list[Factor] = []
 
-    def new(self, tensor: Tensor) -> list[Factor]:
-        self.shapes.append(shape := [Factor(formula(size)) for size in tensor.shape])
+    def new(self, sizes: Sequence[Any]) -> list[Factor]:
+        self.shapes.append(shape := list(map(Factor, sizes)))
         return shape
 
     def reshape(self, one: Sequence[Factor], other: Sequence[Factor]) -> None:

@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import math
 import operator
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,26 +14,21 @@ from torch._ops import OpOverload
 
 from coda_agent.compiler.toolchain.cache import digest
 from coda_agent.graph.nodes import CannotRewrite
-from coda_agent.graph.regions.axes import Axes, Factor, leaves
 from coda_agent.graph.regions.flow import Flow
 from coda_agent.graph.regions.kinds import (
-    PERMUTES,
-    RESHAPES,
-    SPLITS,
+    PRODUCTS,
     STATISTICS,
     Kind,
-    formula,
-    memory_order,
     name_of,
     tensors_of,
 )
 from coda_agent.graph.regions.region import Region, Value
+from coda_agent.graph.regions.shapes import Shape, shapes_of
+from coda_agent.graph.regions.steps import Step, step_of
 
 aten = torch.ops.aten
-Shape = tuple[Any, ...]
 
 _RESULT_SHAPES = ("size", "input_sizes")  # the names of arguments that only repeat the result's shape
-_IGNORED = ("layout", "pin_memory", "memory_format", "requires_grad", "non_blocking", "implicit")
 
 
 @dataclass(frozen=True)
@@ -59,25 +52,26 @@ class Place:
 
 def extract(members: Collection[fx.Node], outputs: Sequence[fx.Node], flow: Flow) -> Place:
     """`members` are no views: the views between them come along."""
-    kinds, edges = flow.kinds, _edges(members, flow.kinds)
+    edges, step = _edges(members, flow.kinds), functools.cache(step_of)
+    order: dict[fx.Node, None] = {}
 
     @functools.cache
     def form(node: fx.Node) -> str:
-        below = [form(each) for each in _tensor_inputs(node) if node not in edges]
-        return below[0] if kinds[node] is Kind.VIEW and below else digest(f"{below and name_of(node)}{below}".encode())
-
-    order: dict[fx.Node, None] = {}
+        """Orders the outputs by what they compute, whatever the order of the user's statements."""
+        below = [] if node in edges else list(map(form, step(node).inputs))
+        moves = node in edges or step(node).name in ("", "permute")
+        return "".join(below) if moves else digest(f"{step(node).name}{below}".encode())
 
     def visit(node: fx.Node) -> None:
         if node not in order:
-            for each in () if node in edges else _tensor_inputs(node):
+            for each in () if node in edges else step(node).inputs:
                 visit(each)
             order[node] = None
 
     outputs = sorted(outputs, key=form)
     for output in outputs:
         visit(output)
-    steps = [_step(node) for node in order if node not in edges and name_of(node) not in SPLITS]
+    steps = [step(node) for node in order if node not in edges]
     return _Writer([node for node in order if node in edges], steps, outputs).place(members, flow.hints)
 
 
@@ -96,7 +90,7 @@ def _edges(members: Collection[fx.Node], kinds: Mapping[fx.Node, Kind]) -> set[f
             chains.setdefault(chain[0], []).append(chain)
 
     def shared(nodes: Sequence[fx.Node]) -> bool:
-        repeats = name_of(nodes[0]) == "expand" and _step(nodes[0]).op is not None
+        repeats = name_of(nodes[0]) == "expand" and step_of(nodes[0]).op is not None
         return len(set(nodes)) == 1 and not (repeats and kinds[nodes[0]] is Kind.VIEW)
 
     prefixes = (
@@ -105,148 +99,18 @@ def _edges(members: Collection[fx.Node], kinds: Mapping[fx.Node, Kind]) -> set[f
     return {next(node for node in reversed(prefix) if isinstance(node.meta["val"], Tensor)) for prefix in prefixes}
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A node as one operator with named arguments. A reshape has no operator."""
-
-    node: fx.Node
-    op: Any
-    arguments: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return self.op.overloadpacket.__name__ if isinstance(self.op, OpOverload) else ""
-
-    @functools.cached_property
-    def inputs(self) -> list[fx.Node]:
-        found: list[fx.Node] = []
-        fx.map_arg(self.arguments, found.append)  # type: ignore[arg-type]
-        return [node for node in found if tensors_of(node)]
-
-    @functools.cached_property
-    def rank(self) -> int:
-        return max(tensor.ndim for node in (self.node, *self.inputs) for tensor in tensors_of(node))
-
-    @functools.cached_property
-    def dimensions(self) -> list[int]:
-        """Those that it works along."""
-        if count := len(self.arguments.get("normalized_shape", ())) or len(self.arguments.get("pad", ())) // 2:
-            return list(range(self.rank - count, self.rank))
-        given = self.arguments.get("dim")
-        if given is None or (not isinstance(given, int) and not given):
-            return list(range(self.rank)) if self.name in STATISTICS else []
-        return sorted(at % self.rank for at in ([given] if isinstance(given, int) else given) if self.rank)
-
-
-def _bound(node: fx.Node) -> dict[str, Any]:
-    assert isinstance(node.target, OpOverload)
-    schema = node.target._schema.arguments
-    given = dict(zip((each.name for each in schema), node.args, strict=False)) | dict(node.kwargs)
-    bound = {each.name: given.get(each.name, each.default_value) for each in schema if each.name not in _IGNORED}
-    return dict(fx.map_arg(bound, _literal))
-
-
-def _literal(node: fx.Node) -> Any:
-    value = formula(node.meta["val"])
-    return value if isinstance(value, int | float) else node
-
-
-def _step(node: fx.Node) -> _Step:
-    """One spelling for the operators that have several."""
-    name, result = name_of(node), node.meta["val"]
-    if name == "getitem":
-        whole, index = node.args
-        assert isinstance(whole, fx.Node)
-        if name_of(whole) not in SPLITS:
-            return _Step(node, operator.getitem, {"self": whole, "index": index})
-        split = _bound(whole)
-        ends = [0, *itertools.accumulate(formula(part.shape[split["dim"]]) for part in whole.meta["val"])]
-        bounds = dict(zip(("start", "end"), ends[index:], strict=False))  # type: ignore[misc]
-        return _Step(node, aten.slice.Tensor, {"self": split["self"], "dim": split["dim"], **bounds})
-    arguments = _bound(node)
-    first = next(iter(arguments.values()))
-    if name in PERMUTES:
-        order = [at % result.ndim for at in arguments.get("dims", range(result.ndim))]
-        if name != "permute" and result.ndim > 1:
-            a, b = arguments.get("dim0", 0), arguments.get("dim1", 1)
-            order[a], order[b] = order[b], order[a]
-        return _Step(node, aten.permute.default, {"self": first, "dims": order})
-    if name in ("convert_element_type", "_to_copy") and first.meta["val"].dtype != result.dtype:
-        return _Step(node, aten._to_copy.default, {"self": first, "dtype": result.dtype})
-    if name in (*RESHAPES, "clone", "convert_element_type", "_to_copy") or (
-        name in ("expand", "slice") and _count(first.meta["val"]) == _count(result)
-    ):
-        return _Step(node, None, {"self": first})
-    if name == "iota":
-        if (arguments["start"], arguments["step"]) != (0, 1):
-            raise CannotRewrite("the rewriter has no rule for an `arange` that does not count from 0 by ones")
-        return _Step(node, aten.arange.default, {"end": None, "dtype": result.dtype, "device": None})
-    if name == "slice" and isinstance(length := formula(first.meta["val"].shape[arguments["dim"]]), int):
-        bounds = [arguments[each] for each in ("start", "end", "step")]
-        if not any(isinstance(bound, fx.Node) for bound in bounds):
-            arguments |= dict(zip(("start", "end", "step"), slice(*bounds).indices(length), strict=True))
-    if "device" in arguments:  # which makes a tensor, in the default dtype unless it is told another
-        arguments["dtype"] = result.dtype
-    return _Step(node, node.target, arguments)
-
-
-def _count(tensor: Tensor) -> Any:
-    return math.prod(map(formula, tensor.shape))
-
-
 def _trimmed(shape: Shape) -> Shape:
     """Without its leading ones. One dimension stays, since a tensor with none is promoted otherwise."""
     return shape[next((at for at, size in enumerate(shape) if size != 1), len(shape) - 1) :]
 
 
 class _Writer:
-    def __init__(self, edges: Sequence[fx.Node], steps: Sequence[_Step], outputs: Sequence[fx.Node]) -> None:
+    def __init__(self, edges: Sequence[fx.Node], steps: Sequence[Step], outputs: Sequence[fx.Node]) -> None:
         self.edges, self.steps, self.outputs = edges, steps, outputs
-        self.axes = Axes()
-        self.factors: dict[fx.Node, list[list[Factor]]] = {
-            node: list(map(self.axes.new, tensors_of(node))) for node in (*edges, *(step.node for step in steps))
-        }
-        for step in steps:
-            self._line_up(step)
-        self.in_memory = {
-            node: [self.factors[node][0][at] for at in memory_order(node.meta["val"])] for node in (*edges, *outputs)
-        }
-        self.axes.shapes += self.in_memory.values()
-        self.varying, self.variables = self.axes.variables([self.in_memory[node] for node in edges])
+        self.shapes = shapes_of(edges, steps, outputs)
         self.graph, self.calls = fx.Graph(), dict[Any, fx.Node]()
         self.values: dict[fx.Node, tuple[fx.Node, Any]] = {}  # each node's counterpart, and the shape that this has
         self.arguments: dict[fx.Node, Value] = {}
-
-    def _line_up(self, step: _Step) -> None:
-        axes, results = self.axes, self.factors[step.node]
-        inputs = [shape for node in step.inputs for shape in self.factors[node]]
-        if step.op is None:
-            axes.reshape(inputs[0], results[0])
-        elif step.op is operator.getitem:
-            before = step.inputs[0].meta["val"][: step.arguments["index"]]
-            axes.broadcast([inputs[sum(isinstance(each, Tensor) for each in before)], *results])
-        elif step.name == "permute":
-            axes.broadcast([[inputs[0][at] for at in step.arguments["dims"]], *results])
-        elif step.name in ("mm", "addmm"):
-            *bias, left, right = inputs
-            axes.broadcast([left[1:], right[:1]])
-            axes.broadcast([*bias, [left[0], right[1]], *results])
-            if len(order := memory_order(step.inputs[-2].meta["val"])) == 2:
-                axes.tokens.append(left[order[0]])  # the rows, or in a weight's gradient, the inner dimension
-        else:
-            shapes = [*inputs, *results]
-            if step.name not in STATISTICS:
-                axes.pinned += [shape[at] for shape in shapes if len(shape) == step.rank for at in step.dimensions]
-            if "dim" in step.arguments:
-                shapes = [self._with_all_dimensions(shape, step) for shape in shapes]
-            axes.broadcast(shapes)
-
-    @staticmethod
-    def _with_all_dimensions(shape: list[Factor], step: _Step) -> list[Factor]:
-        whole = list(shape)
-        for at in step.dimensions if len(shape) < step.rank else ():
-            whole.insert(at, Factor(1))
-        return whole
 
     def place(self, members: Collection[fx.Node], hints: Mapping[sympy.Expr, int]) -> Place:
         numbers = [node for step in self.steps for node in self._numbers(step)]
@@ -254,7 +118,7 @@ class _Writer:
         for node, name in zip(given, self._names(given), strict=True):
             self._take(node, name)
         for node in self.edges:
-            order, shape = memory_order(node.meta["val"]), self._shape(node)
+            order, shape = self.shapes.order(node), self.shapes.of(node)
             value = self._permuted(
                 self.values[node], [shape[at] for at in order], list(map(order.index, sorted(order)))
             )
@@ -263,17 +127,17 @@ class _Writer:
             self.values[step.node] = self._written(step)
         results, outputs = [], []
         for at, node in enumerate(self.outputs):
-            shape = tuple(size for size, _ in self._dimensions(node))
-            value = self._permuted(self.values[node], self._shape(node), memory_order(node.meta["val"]))
+            shape = self.shapes.at_the_edge(node)[0]
+            value = self._permuted(self.values[node], self.shapes.of(node), self.shapes.order(node))
             results.append(self._reshaped(value, shape)[0])
             outputs.append(Value(f"out{at}", node.meta["val"].dtype, shape))
         self.graph.output(tuple(results))
         region = Region.of(self.graph, tuple(self.arguments.values()), tuple(outputs))
-        sizes = {name.name: int(sympy.sympify(size).xreplace(hints)) for name, size in self.variables.items()}
+        sizes = {name.name: int(sympy.sympify(size).xreplace(hints)) for name, size in self.shapes.variables.items()}
         return Place(region, tuple(members), tuple(map(self._port, given)), tuple(map(self._port, self.outputs)), sizes)
 
     @staticmethod
-    def _numbers(step: _Step) -> list[fx.Node]:
+    def _numbers(step: Step) -> list[fx.Node]:
         """The symbolic numbers that it computes with."""
         found = []
         for name, item in step.arguments.items():
@@ -292,7 +156,7 @@ class _Writer:
         """By the part that each argument plays."""
         parts: dict[fx.Node, str] = {}
         for step in reversed(self.steps):
-            if step.name in ("mm", "addmm"):
+            if step.name in PRODUCTS:
                 parts |= dict(zip(step.inputs[::-1], ("w", "x", "bias"), strict=False))
             elif step.name == "dropout":
                 parts[step.inputs[-1]] = "seed"
@@ -302,37 +166,24 @@ class _Writer:
         def part(node: fx.Node) -> str:
             if not tensors_of(node):
                 return "n" if isinstance(node.meta["val"], torch.SymInt) else "c"
-            varies = [isinstance(size, sympy.Symbol) for size, _ in self._dimensions(node)]
+            varies = [isinstance(size, sympy.Symbol) for size in self.shapes.at_the_edge(node)[0]]
             return parts.get(node) or ("r" if varies and all(varies) else "t" if any(varies) else "v")
 
-        names, seen = list(map(part, given)), Counter[str]()
-        return [f"{name}{seen.update([name]) or seen[name]}" if names.count(name) > 1 else name for name in names]
+        names = list(map(part, given))
+        return [
+            f"{name}{names[:at].count(name) + 1}" if names.count(name) > 1 else name for at, name in enumerate(names)
+        ]
 
     def _take(self, node: fx.Node, name: str) -> None:
         value = node.meta["val"]
         if isinstance(value, Tensor):
-            argument = Value(name, value.dtype, tuple(size for size, _ in self._dimensions(node)))
+            argument = Value(name, value.dtype, self.shapes.at_the_edge(node)[0])
         else:
             argument = Value(name, int if isinstance(value, torch.SymInt) else float, None)
         self.arguments[node], self.values[node] = argument, (self.graph.placeholder(name), argument.shape)
 
-    def _dimensions(self, node: fx.Node) -> list[tuple[Any, Any]]:
-        """Of an argument or an output, each as the region and as the graph has it. A variable is one by itself."""
-        found: list[tuple[Any, Any]] = []
-        for dimension in self.in_memory[node]:
-            for varies, factors in itertools.groupby(leaves([dimension]), self.varying.__contains__):
-                if varies:
-                    found += [(name, self.variables[name]) for name in map(self.varying.get, factors) if name != 1]
-                else:
-                    found.append((size := math.prod(factor.size for factor in factors), size))
-        return found
-
     def _port(self, node: fx.Node) -> Port:
-        return Port(node, tuple(size for _, size in self._dimensions(node)) if tensors_of(node) else ())
-
-    def _shape(self, node: fx.Node, index: int = 0) -> Shape:
-        sizes = ([self.varying.get(f, f.size) for f in leaves([each])] for each in self.factors[node][index])
-        return tuple(map(math.prod, sizes))
+        return Port(node, self.shapes.at_the_edge(node)[1] if tensors_of(node) else ())
 
     def _call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         key = (op, repr(args), repr(kwargs))
@@ -362,20 +213,19 @@ class _Writer:
         moved = list(map(sorted(kept).index, kept))
         return self._call(aten.permute.default, node, moved), tuple(shape[at] for at in kept)
 
-    def _written(self, step: _Step) -> tuple[fx.Node, Any]:
+    def _written(self, step: Step) -> tuple[fx.Node, Any]:
         """Leading dimensions of size 1 are left out, so that [1, M, K] and [M, K] give one region."""
         if step.op is None:
             return self.values[step.inputs[0]]
         if step.op is operator.getitem:
-            (whole, cut), index = self.values[step.inputs[0]], step.arguments["index"]
-            before = sum(isinstance(each, Tensor) for each in step.inputs[0].meta["val"][:index])
-            return self._call(step.op, whole, index), cut[before]
+            whole, shapes = self.values[step.inputs[0]]
+            return self._call(step.op, whole, step.arguments["index"]), shapes[step.place]
         if step.name == "permute":
-            return self._permuted(self.values[step.inputs[0]], self._shape(step.inputs[0]), step.arguments["dims"])
+            return self._permuted(self.values[step.inputs[0]], self.shapes.of(step.inputs[0]), step.arguments["dims"])
         arguments, dimensions = dict(step.arguments), step.dimensions
-        results = [self._shape(step.node, at) for at in range(len(self.factors[step.node]))]
-        full = [shape for shape in (*map(self._shape, step.inputs), *results) if len(shape) == step.rank]
-        lead = 0 if step.name in ("mm", "addmm") else min(len(shape) - len(_trimmed(shape)) for shape in full)
+        results = [self.shapes.of(step.node, at) for at in range(len(tensors_of(step.node)))]
+        full = [shape for shape in (*map(self.shapes.of, step.inputs), *results) if len(shape) == step.rank]
+        lead = 0 if step.name in PRODUCTS else min(len(shape) - len(_trimmed(shape)) for shape in full)
         if dimensions:
             listed = step.name in STATISTICS and not isinstance(arguments.get("dim"), int)
             lead = min(lead, dimensions[-1] if listed else dimensions[0])
@@ -393,8 +243,8 @@ class _Writer:
         def operand(node: fx.Node) -> fx.Node:
             if not tensors_of(node):
                 return self.values[node][0]
-            broadcasts = not dimensions and step.name not in ("mm", "addmm")
-            return self._reshaped(self.values[node], (_trimmed if broadcasts else shortened)(self._shape(node)))[0]
+            broadcasts = not dimensions and step.name not in PRODUCTS
+            return self._reshaped(self.values[node], (_trimmed if broadcasts else shortened)(self.shapes.of(node)))[0]
 
         results = list(map(shortened, results))
         for name in arguments.keys() & _RESULT_SHAPES:
@@ -408,7 +258,7 @@ class _Writer:
             arguments["device"] = self._call(getattr, next(iter(self.graph.nodes)), "device")
         node = self._invoked(step.op, arguments)
         if step.name in ("gather", "scatter"):
-            node.meta["extent"] = self._shape(step.inputs[0])[dimensions[0]]
+            node.meta["extent"] = self.shapes.of(step.inputs[0])[dimensions[0]]
         return node, results[0] if isinstance(step.node.meta["val"], Tensor) else results
 
     def _invoked(self, op: OpOverload, arguments: Mapping[str, Any]) -> fx.Node:

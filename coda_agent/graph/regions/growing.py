@@ -84,10 +84,12 @@ class _Growth:
             network.add_edge((node, "out"), user)
             if not is_new:
                 continue
-            stored, large = flow.is_stored(node), flow.size[node] >= least
-            traffic = flow.size[node] * sum(x.dtype.itemsize for x in tensors_of(node)) * MAX_NODES if large else 0
-            tie = -1 if large and node in self.owner else 1  # a group that has the value spares us the arithmetic
-            network.add_edge((node, "in"), (node, "out"), capacity=traffic if stored else 2 * traffic + tie)
+            stored, large, owned = flow.is_stored(node), flow.size[node] >= least, node in self.owner
+            # What is not stored anyway is written too, and unless an epilogue has it at hand, its inputs are read.
+            moved = [node] if stored else [node, node, *(() if owned else flow.inputs[node])]
+            traffic = sum(flow.size[x] * tensors_of(x)[0].dtype.itemsize for x in moved if flow.size[x] >= least)
+            tie = 0 if stored else -1 if large and owned else 1  # a group that has the value spares us the arithmetic
+            network.add_edge((node, "in"), (node, "out"), capacity=MAX_NODES * traffic + tie)
             is_map = flow.kinds[node] is Kind.MAP and flow.epoch[node] == epoch and (large or name_of(node) in _CHEAP)
             if is_map and not stored and len(copyable) + len(members) < MAX_NODES:
                 copyable.append(node)

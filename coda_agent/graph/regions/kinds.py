@@ -25,6 +25,7 @@ class Kind(Enum):
 
 RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach"}
 PERMUTES = {"permute", "t", "transpose"}
+PRODUCTS = {"mm", "addmm", "bmm"}
 SPLITS = {"split", "split_with_sizes"}
 CASTS = {"convert_element_type", "_to_copy", "clone"}
 FILLS = {"full", "zeros", "ones", "scalar_tensor", "iota"}
@@ -50,7 +51,7 @@ _KINDS = {
     **dict.fromkeys(_VIEWS, Kind.VIEW),
     **dict.fromkeys(_MAPS, Kind.MAP),
     **dict.fromkeys(_REDUCTIONS, Kind.REDUCTION),
-    **dict.fromkeys(("mm", "addmm"), Kind.PRODUCT),
+    **dict.fromkeys(PRODUCTS, Kind.PRODUCT),
 }
 
 
@@ -129,7 +130,7 @@ def kind_of(node: fx.Node, symbols: Collection[sympy.Expr]) -> tuple[Kind, str]:
     if node.op != "call_function" or not tensors_of(node):
         return Kind.FOREIGN, ""
     op, name = node.target, name_of(node)
-    if name in ("bmm", "baddbmm"):
+    if name == "baddbmm" or (name == "bmm" and formula(operands(node)[1].meta["val"].stride(0)) != 0):
         return Kind.FOREIGN, "a batched product, such as attention's, stays with PyTorch"
     kind = None
     if isinstance(op, OpOverload) and op.namespace in (("coda_agent",) if name == "dropout" else ("aten", "prims")):

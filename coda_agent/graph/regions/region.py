@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 from coda_agent.compiler.toolchain.cache import digest
-from coda_agent.graph.regions.kinds import name_of, operands
+from coda_agent.graph.regions.kinds import PRODUCTS, name_of, operands
 
 Sizes = Mapping[str, int]
 
@@ -96,7 +96,7 @@ class Region:
     @cached_property
     def weights(self) -> list[bool]:
         """For each argument, whether it is a product's right operand, and the same at every token count."""
-        rights = {_source(operands(node)[1]) for node in self.graph.nodes if name_of(node) in ("mm", "addmm")}
+        rights = {_source(operands(node)[1]) for node in self.graph.nodes if name_of(node) in PRODUCTS}
         pairs = zip(self.graph.nodes, self.arguments, strict=False)
         return [node in rights and all(isinstance(size, int) for size in value.shape or ()) for node, value in pairs]
 
@@ -163,7 +163,7 @@ class Region:
 
 
 # A product is here since its sign should stay mixed: a root of one is NaN in the region, as it is in its program.
-_NEVER_NEGATIVE = {"exp", "abs", "relu", "sigmoid", "softplus", "var", "var_mean", "_softmax", "mm", "addmm"}
+_NEVER_NEGATIVE = {"exp", "abs", "relu", "sigmoid", "softplus", "var", "var_mean", "_softmax", *PRODUCTS}
 
 
 def _source(node: Any) -> Any:

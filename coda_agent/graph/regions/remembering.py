@@ -3,13 +3,14 @@
 import functools
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._guards import tracing
+from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 import coda_agent
@@ -47,5 +48,8 @@ def outside_any_trace() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         tracing(None),
+        ExitStack() as popped,
     ):
+        for _ in range(torch._C._len_torch_function_stack()):
+            popped.enter_context(_pop_mode_temporarily())
         yield

@@ -13,7 +13,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from coda_agent.graph.regions.extraction import Place, Port
-from coda_agent.graph.regions.kinds import formula, is_size, memory_order, name_of, symbols_given, tensors_of
+from coda_agent.graph.regions.kinds import PRODUCTS, formula, is_size, memory_order, name_of, symbols_given, tensors_of
 
 aten = torch.ops.aten
 
@@ -58,7 +58,7 @@ def replace(module: fx.GraphModule, calls: Mapping[Place, Emit]) -> None:
 
     replaced: dict[fx.Node, Any] = {}
     for place, emit in calls.items():
-        product = [node for node in place.nodes if name_of(node) in ("mm", "addmm")][-1]
+        product = [node for node in place.nodes if name_of(node) in PRODUCTS][-1]
         with graph.inserting_before(product):
             results = emit(graph, list(map(taken, place.arguments)))
             replaced |= {port.node: given(port, node) for port, node in zip(place.outputs, results, strict=True)}

@@ -40,7 +40,7 @@ def programs(region: Region) -> list[str]:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """Whatever goes wrong with one region is a reason to leave some of it out, and must not cost the model its graph."""
+    """Whatever goes wrong with one region is a reason to leave some of it out, and no reason to fail."""
     try:
         yield
     except (CannotRewrite, MachineError):

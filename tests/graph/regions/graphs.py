@@ -26,7 +26,7 @@ def traced(function, *arguments, dynamic=()):
         return mode.from_tensor(x, symbolic_context=StatelessSymbolicContext(kinds))
 
     with enable_python_dispatcher():
-        module = make_fx(function, tracing_mode="symbolic")(*map(fake, arguments))
+        module = make_fx(function, tracing_mode="symbolic" if dynamic else "fake")(*map(fake, arguments))
     module.graph.eliminate_dead_code()
     module.recompile()
     return module

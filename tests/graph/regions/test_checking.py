@@ -43,7 +43,7 @@ WRONG = {
     "another output": ("return out", "return out, x", "the region returns"),
     "a write": ("    return", "    with tiles(x) as t:\n        store(t, into=x)\n    return", "writes to an argument"),
     "lost digits": ("store(acc", "store((cast(acc + 64, bf16) - 64)", "more error than rounding explains"),
-    "another signature": ("(x, w):", "(x, w, eps):", "argument"),
+    "another signature": ("(x, w):", "(x, w, eps):", "has 3 parameters"),
     "no program": ("with gemm", "for gemm", "line 3"),
 }
 

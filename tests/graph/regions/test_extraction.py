@@ -67,7 +67,7 @@ def test_a_key_does_not_depend_on_the_order_of_arguments_or_statements():
 
 
 def test_a_key_is_that_which_libraries_have_stored():
-    assert only_region(gated, normal(5, 16), W).key == "KEY"
+    assert only_region(gated, normal(5, 16), W).key == "d0b036972790be5e90a2d3b3ac1c7a5a"
 
 
 def test_transposed_heads_come_and_go_with_no_copy():
