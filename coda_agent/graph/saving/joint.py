@@ -1,0 +1,69 @@
+"""Questions about a joint graph's nodes."""
+
+import operator
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+import coda_agent.primitives.dropout  # noqa: F401 (it registers the op)
+
+aten = torch.ops.aten
+
+PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+CASTS = {aten._to_copy, aten.clone, torch.ops.prims.convert_element_type}
+
+
+def gradients(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that depend on a gradient which the backward pass is given."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if (node.op == "placeholder" and "tangents" in node.name) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def forward_results(graph: fx.Graph, count: int) -> list[fx.Node]:
+    return [node for node in tree_leaves(graph.output_node().args)[:count] if isinstance(node, fx.Node)]
+
+
+def ancestors(graph: fx.Graph, nodes: list[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that they depend on."""
+    found = set(nodes)
+    for node in reversed(graph.nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
+    return found
+
+
+def views_down_from(node: fx.Node) -> list[fx.Node]:
+    return [node, *views_down_from(node.all_input_nodes[0])] if is_view(node) else [node]
+
+
+def full_arguments(node: fx.Node) -> list[fx.Node]:
+    """Of a view or a map, the tensors that it does not broadcast. Of any other operator, none."""
+    if is_view(node):
+        return node.all_input_nodes[:1]
+    return [arg for arg in node.all_input_nodes if rank(arg) == rank(node) > 0] if is_map(node) else []
+
+
+def rank(node: fx.Node) -> int:
+    """How many of a tensor's dimensions are not 1. It asks nothing about a symbolic size, which would add a guard."""
+    value = node.meta.get("val")
+    return sum(not isinstance(n, int) or n != 1 for n in value.shape) if isinstance(value, torch.Tensor) else 0
+
+
+def packet(node: fx.Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return packet(node) is aten._unsafe_view or getattr(node.target, "is_view", False)
+
+
+def is_map(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    plain = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return plain or packet(node) in CASTS or packet(node) is torch.ops.coda_agent.dropout
