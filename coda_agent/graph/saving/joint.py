@@ -1,6 +1,7 @@
 """Questions about a joint graph's nodes."""
 
 import operator
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import fx
@@ -14,26 +15,28 @@ PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 CASTS = {aten._to_copy, aten.clone, torch.ops.prims.convert_element_type}
 
 
+def reached(starts: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    found, pending = set(), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += neighbours(node)
+    return found
+
+
+def ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that they depend on."""
+    return reached(nodes, lambda node: node.all_input_nodes)
+
+
 def gradients(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that depend on a gradient which the backward pass is given."""
-    found: set[fx.Node] = set()
-    for node in graph.nodes:
-        if (node.op == "placeholder" and "tangents" in node.name) or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
+    given = [node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name]
+    return reached(given, lambda node: node.users)
 
 
 def forward_results(graph: fx.Graph, count: int) -> list[fx.Node]:
     return [node for node in tree_leaves(graph.output_node().args)[:count] if isinstance(node, fx.Node)]
-
-
-def ancestors(graph: fx.Graph, nodes: list[fx.Node]) -> set[fx.Node]:
-    """The nodes, and all that they depend on."""
-    found = set(nodes)
-    for node in reversed(graph.nodes):
-        if node in found:
-            found.update(node.all_input_nodes)
-    return found
 
 
 def views_down_from(node: fx.Node) -> list[fx.Node]:

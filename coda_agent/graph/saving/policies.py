@@ -14,8 +14,10 @@ from coda_agent.graph.saving.joint import (
     full_arguments,
     gradients,
     is_map,
+    is_view,
     packet,
     rank,
+    reached,
     views_down_from,
 )
 
@@ -28,7 +30,7 @@ class Uses:
 
     read: set[fx.Node]  # by its maps
     operands: set[fx.Node]  # of its products
-    fixed: set[fx.Node]  # another operator needs it in memory, a checkpoint has decided about it, or it is overwritten
+    fixed: set[fx.Node]  # another operator needs it, a checkpoint has decided about it, or its input is overwritten
 
     def parts(self, node: fx.Node) -> list[fx.Node]:
         return [] if node in self.fixed else full_arguments(node)
@@ -42,7 +44,7 @@ def policies(graph: fx.Graph, results: list[fx.Node]) -> dict[fx.Node, Checkpoin
     """
     backward = gradients(graph)
     nodes, uses = [node for node in graph.nodes if node not in backward], _uses(graph, backward)
-    held = _held(nodes, uses, ancestors(graph, results), {*uses.operands, *results})
+    held = _held(nodes, uses, ancestors(results), {*uses.operands, *results})
     found: dict[fx.Node, CheckpointPolicy] = {}
     sources: dict[fx.Node, frozenset[fx.Node]] = {}  # for each value, the tensors that maps make it of
     derived: set[fx.Node] = set()
@@ -54,12 +56,8 @@ def policies(graph: fx.Graph, results: list[fx.Node]) -> dict[fx.Node, Checkpoin
             found |= {held[node]: CheckpointPolicy.MUST_SAVE} if node in held and len(own) > 1 else {}
             own = frozenset([node])
         sources[node] = own
-    pending = [node for node in (*uses.read, *uses.operands) if node in derived]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found[node] = CheckpointPolicy.PREFER_RECOMPUTE
-            pending += [part for part in uses.parts(node) if part in derived]
-    return found
+    again = reached(derived & (uses.read | uses.operands), lambda node: derived.intersection(uses.parts(node)))
+    return dict.fromkeys(again, CheckpointPolicy.PREFER_RECOMPUTE) | found
 
 
 def _uses(graph: fx.Graph, backward: set[fx.Node]) -> Uses:
@@ -72,8 +70,11 @@ def _uses(graph: fx.Graph, backward: set[fx.Node]) -> Uses:
             uses.read.update(set(arguments).intersection(full_arguments(node)))
         elif node in backward and packet(node) in PRODUCTS:
             uses.operands.update(views)
-        elif node.op != "output" and (node in backward or node in tagged or node.target is aten.copy_.default):
+        elif node.op != "output" and (node in backward or node in tagged):
             uses.fixed.update(views)
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    stale = {views_down_from(write.all_input_nodes[0])[-1] for write in writes}
+    uses.fixed |= reached(stale, lambda node: [user for user in node.users if is_map(user) or is_view(user)])
     return uses
 
 

@@ -5,14 +5,13 @@ The gradient before an activation `f` is `d * f'(x)`. The forward epilogue has m
 """
 
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_agent.graph.saving.joint import CASTS, PRODUCTS, ancestors, aten, full_arguments, gradients, packet
+from coda_agent.graph.saving.joint import CASTS, PRODUCTS, ancestors, aten, full_arguments, gradients, packet, reached
 
 DEEPEST = 2048  # of a product. A deeper one hides a derivative's instructions, and then `f(x)` need not be saved too
 _CURVES = {aten.tanh, aten.erf, aten.exp, aten.sigmoid, aten.gelu, aten.silu}
@@ -21,7 +20,7 @@ _LINEAR = {aten.add, aten.sub, aten.mul, aten.neg, *CASTS}
 
 def hoist_slopes(graph: fx.Graph, results: list[fx.Node]) -> list[fx.Node]:
     """Changes the graph, and gives the slopes, which the forward pass is to compute though it has no use for them."""
-    forward, backward = ancestors(graph, results), gradients(graph)
+    forward, backward = ancestors(results), gradients(graph)
     position = {node: at for at, node in enumerate(graph.nodes)}
     slopes = []
     for x in [node for node in position if node in forward and _is_shallow(node)]:
@@ -45,15 +44,6 @@ def _is_shallow(node: fx.Node) -> bool:
     return isinstance(depth, int) and depth <= DEEPEST
 
 
-def _reached(starts: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += neighbours(node)
-    return found
-
-
 def _functions_of(x: fx.Node, forward: set[fx.Node], backward: set[fx.Node]) -> set[fx.Node]:
     """The views and maps of `x` alone. The forward pass's may also read a vector, such as a bias."""
     own, pending = {x}, list(x.users)
@@ -69,7 +59,7 @@ def _is_costly(own: set[fx.Node], forward: set[fx.Node], backward: set[fx.Node])
     """Whether there is a curve, and its value is not all that the derivative needs, as it is for a plain `tanh`."""
     curves = {node for node in own if packet(node) in _CURVES}
     read = [node for node in own if any(user in backward and packet(user) not in PRODUCTS for user in node.users)]
-    needed = _reached(
+    needed = reached(
         read, lambda node: () if node in curves and node in forward else own.intersection(node.all_input_nodes)
     )
     return bool(curves) and any(packet(node) in PRODUCTS for node in needed)
@@ -87,7 +77,7 @@ def _linear_steps(own: set[fx.Node], backward: set[fx.Node]) -> tuple[fx.Node, s
             return len(terms) == 2
         return packet(node) in _LINEAR and len(terms) == 1 and own.issuperset(set(node.all_input_nodes) - steps)
 
-    later = _reached(readers, lambda node: [user for user in node.users if packet(user) in _LINEAR])
+    later = reached(readers, lambda node: [user for user in node.users if packet(user) in _LINEAR])
     for node in sorted(later):
         others = [argument for argument in node.all_input_nodes if argument not in own]
         if is_linear(node):
