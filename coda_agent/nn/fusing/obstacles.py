@@ -2,8 +2,9 @@
 
 import inspect
 import itertools
+import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +18,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Its hooks stay on a model once any output has been asked for, and collect only during a call that asks.
 _COLLECTING = "transformers.utils.output_capturing"
-_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+_KINDS = ("forward_pre", "forward", "backward_pre", "backward")
+_hook_tables = operator.itemgetter(*[f"_{kind}_hooks" for kind in _KINDS])
+_global_hook_tables = operator.itemgetter(*[f"_global_{kind}_hooks" for kind in _KINDS])
 
 
 def anywhere(arguments: Sequence[Any]) -> str:
@@ -31,7 +34,7 @@ def anywhere(arguments: Sequence[Any]) -> str:
     modes += [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
     if modes:
         return f"the mode {type(modes[0]).__name__} is active"
-    return "a global module hook is registered" if any(map(vars(every_module).get, _GLOBAL_HOOKS)) else ""
+    return "a global module hook is registered" if any(_global_hook_tables(vars(every_module))) else ""
 
 
 class Patched(Exception):
@@ -48,13 +51,13 @@ def refuse_patched(graph_module: fx.GraphModule) -> None:
                 raise Patched(f"`{library.__name__}.{node.target.__name__}` has been patched")
 
 
-def hook_tables(module: nn.Module) -> tuple[Mapping[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+def has_hooks(module: nn.Module) -> bool:
+    return any(_hook_tables(vars(module)))
 
 
 def hooks(module: nn.Module) -> list[Any]:
     """Those that would do something in this call."""
-    return [hook for table in hook_tables(module) for hook in table.values() if not _is_idle(hook)]
+    return [hook for table in _hook_tables(vars(module)) for hook in table.values() if not _is_idle(hook)]
 
 
 def of_hooks(part: nn.Module, hooked: Sequence[nn.Module]) -> str:

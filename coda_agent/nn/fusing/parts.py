@@ -6,12 +6,12 @@ cannot be one graph runs its own code, and the blocks within it are parts in tur
 """
 
 import functools
-import itertools
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -23,12 +23,13 @@ from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, To
 from coda_agent.graph.backend import compile_graph
 from coda_agent.nn import standins
 from coda_agent.nn.fusing import caches, finding, obstacles, outer
-from coda_agent.nn.fusing.options import Options, backend_options, options_of, set_options
+from coda_agent.nn.fusing.options import OPTIONS, Options, backend_options, options_of, set_options
 from coda_agent.nn.standins import STATE, Forward
 
 # Dynamo's own limit is 8. It counts one `_Graphs`, whose graphs differ in sizes, and in whatever else the code reads.
 MOST_GRAPHS = 64
 _LOCK = threading.RLock()  # DataParallel's threads must not run a graph while Dynamo is tracing another
+_UNCALLED = ("__init__", "__setstate__")  # by a `forward`. Dynamo wraps these when it first runs
 _INNER = "_coda_inner"  # a block within a part, which the part's own warning covers
 
 
@@ -37,12 +38,11 @@ class _Graphs:
     """The graphs of one kind of part, for one kind of call."""
 
     run: Callable[..., Any]
-    code: Sequence[Any]  # the key has the `id`s of these, so they must live
     failure: str = ""
 
 
 _GRAPHS: dict[tuple[Any, ...], _Graphs] = {}
-_FUNCTIONS: dict[tuple[int, ...], list[Any]] = {}
+_CODE: dict[tuple[int, ...], list[Any]] = {}
 
 
 def install(part: nn.Module, name: str, options: Options) -> bool:
@@ -77,7 +77,7 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
         return forward(part, *args, **kwargs)
     with _LOCK:
         modules = _within(part)
-        hooked = [module for module in modules[1:] if any(obstacles.hook_tables(module))]
+        hooked = [module for module in modules[1:] if obstacles.has_hooks(module)]
         if not (obstacle := obstacles.of_hooks(part, hooked)):
             graphs = _graphs_for(forward, modules, arguments)
             if not (obstacle := graphs.failure):
@@ -98,41 +98,37 @@ def _within(part: nn.Module) -> list[nn.Module]:
     """`modules()`, in a third of the time."""
     modules = [part]
     for module in modules:
-        modules += [child for child in module._modules.values() if child is not None and child is not part]
+        if children := module._modules:
+            modules += [child for child in children.values() if child is not None and child is not part]
     return modules
 
 
 def _graphs_for(forward: Forward, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> _Graphs:
     """Dynamo does not notice a function that is patched after it has traced it. So the code is part of our own key."""
     part, classes = modules[0], tuple(map(type, modules))
-    spaces = itertools.chain.from_iterable([space.values() for space in _namespaces(classes)])
-    code = [forward, nn.Module.__call__, *filter(callable, spaces), *map(_own_forward, modules)]
-    code += [_functions(library, dict_version(vars(library))) for library in (torch, F)]
+    code = _code(classes, tuple(map(dict_version, _namespaces(classes))))
+    own = [(at, vars(module)["forward"]) for at, module in enumerate(modules) if "forward" in vars(module)]
+    patched = [(at, getattr(x, "__code__", type(x))) for at, x in own if not standins.is_stand_in(x)]
     call = part.training, torch.is_grad_enabled(), *[getattr(x, "dtype", type(x)) for x in arguments]
-    options = options_of(part)
-    key = options, classes, call, tuple(map(id, code))
-    if key not in _GRAPHS:
-        _GRAPHS[key] = _Graphs(_compiled(f"{type(part).__name__}_{abs(options.kind):x}", options), code)
-    return _GRAPHS[key]
+    key = vars(part)[OPTIONS], forward, classes, id(code), call, *patched
+    if (graphs := _GRAPHS.get(key)) is None:
+        graphs = _GRAPHS[key] = _Graphs(_compiled(type(part).__name__, options_of(part)))
+    return graphs
 
 
 @functools.cache
-def _namespaces(classes: tuple[type, ...]) -> list[Any]:
-    bases = dict.fromkeys(base for kind in classes for base in kind.__mro__ if base not in (nn.Module, object))
-    return [vars(owner) for owner in (*bases, Tensor)]
+def _namespaces(classes: tuple[type, ...]) -> list[dict[str, Any]]:
+    """Where the code of these classes finds its methods, and PyTorch's functions."""
+    bases = dict.fromkeys(base for kind in (*classes, Tensor) for base in kind.__mro__[:-1])
+    return [vars(torch), vars(F), *[gc.get_referents(vars(base))[0] for base in bases]]  # `vars` is a proxy here
 
 
-@functools.lru_cache(2)
-def _functions(library: ModuleType, version: int) -> list[Any]:
-    """The same list for as long as, and whenever again, the library has the same functions."""
-    functions = list(filter(callable, vars(library).values()))
-    return _FUNCTIONS.setdefault(tuple(map(id, functions)), functions)
-
-
-def _own_forward(module: nn.Module) -> Any:
-    if (forward := vars(module).get("forward")) is None or standins.is_stand_in(forward):
-        return None
-    return getattr(forward, "__code__", type(forward))
+@functools.lru_cache
+def _code(classes: tuple[type, ...], versions: tuple[int, ...]) -> list[Any]:
+    """The same list for as long as, and whenever again, those namespaces have the same functions."""
+    spaces = _namespaces(classes)
+    functions = [x for space in spaces for name, x in space.items() if callable(x) and name not in _UNCALLED]
+    return _CODE.setdefault(tuple(map(id, functions)), functions)
 
 
 def _compiled(name: str, options: Options) -> Callable[..., Any]:
@@ -144,7 +140,7 @@ def _compiled(name: str, options: Options) -> Callable[..., Any]:
         return compile_graph(graph_module, example_inputs, options=backend_options(options.library))
 
     # Dynamo keeps graphs with the code object, and remembers by its name which sizes have varied.
-    call.__code__ = call.__code__.replace(co_name=name)
+    call.__code__ = call.__code__.replace(co_name=f"{name}_{abs(options.kind):x}")
     return torch.compile(call, backend=backend, fullgraph=True)
 
 

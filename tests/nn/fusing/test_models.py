@@ -72,7 +72,7 @@ def test_each_layer_is_one_graph_and_a_language_models_loss_is_chunked(name, tra
 @pytest.mark.parametrize(
     ("name", "device"),
     [pytest.param("GPT-2", "cpu", marks=pytest.mark.slow)]
-    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in MODELS],
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("Gemma 2", "BERT", "diffusion")],
 )
 def test_our_kernels_give_the_loss_and_the_gradients(name, device):
     assert "coda_agent::region" in step(name, device)

@@ -207,6 +207,14 @@ def test_a_failure_of_the_back_end_is_named_and_it_is_given_the_library(monkeypa
         assert_trains_alike(model, fused, inputs)
 
 
+def test_torch_func_gives_the_models_gradients_and_says_that_it_runs_unfused():
+    (model, fused), inputs = with_fused_copy(tiny()), batch()
+    weights = {name: parameter.detach() for name, parameter in fused.named_parameters()}
+    with pytest.warns(UserWarning, match="runs unfused: a transform"):
+        found = torch.func.grad_and_value(lambda w: torch.func.functional_call(fused, w, (), inputs).loss)(weights)
+    assert_same(found[0] | {"loss": found[1]}, loss_and_gradients(model, inputs))
+
+
 def hook_every_linear():
     return register_module_forward_hook(lambda module, _, y: 2 * y if type(module) is torch.nn.Linear else None)
 
