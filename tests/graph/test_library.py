@@ -7,6 +7,7 @@ import torch
 import coda_agent
 from coda_agent.errors import InputError, MachineError
 from coda_agent.graph.library import Library
+from coda_agent.tasks.importer.kernelbench import read_problem
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "library-format-1"
 REGION = SimpleNamespace(key="123e45")
@@ -88,10 +89,7 @@ def test_opening_runs_no_python(folder):
 
 def test_a_library_of_format_1_still_matches_its_model():
     """If this fails, a change to regions' keys has cut users off from their libraries until they run `optimize`."""
-    scope = {}
-    exec((FORMAT_1 / "model.py").read_text(), scope)
-    with torch.device("meta"):
-        model, inputs = scope["Model"](*scope["get_init_inputs"]()), scope["get_inputs"]()
-    regions = coda_agent.explain(model, *inputs, options={"library": FORMAT_1}).regions
+    problem = read_problem(FORMAT_1 / "model.py")
+    regions = coda_agent.explain(problem.model.to("meta"), *problem.args, options={"library": FORMAT_1}).regions
     kept = {entry.key: entry.source for entry in Library.open(FORMAT_1).entries}
     assert kept and {each.region.key: each.source for each in regions} == kept

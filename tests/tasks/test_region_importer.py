@@ -39,7 +39,7 @@ def test_a_regions_task_computes_what_it_does_at_any_token_count_and_its_widths_
     assert lint(task) == []
     arguments = draw(task, task.shapes[0] | dict.fromkeys(region.variables, 7))
     wide = [x.double() if x.is_floating_point() else x for x in arguments]
-    expected = region(*wide, cast=lambda dtype: torch.float64 if dtype.is_floating_point else dtype)
+    expected = region(*wide, wide=True)
     torch.testing.assert_close(exact(task, arguments), expected)
     assert not task.pinned
     assert max(size for x in draw(task, derive_shape(task, "small")) for size in x.shape) < 200

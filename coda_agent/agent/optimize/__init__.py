@@ -57,7 +57,9 @@ def optimize(
     if search.timed_out:
         notes.append("--max-time was reached. The same command goes on from here.")
     if strays := [entry.name for entry in search.strays]:
-        notes.append(f"These entries match nothing that was captured, and are kept: {', '.join(strays)}.")
+        notes.append(
+            f"These entries match nothing here. Delete their folders if nothing needs them: {', '.join(strays)}."
+        )
     endings = {job.task: job.ending for job in search.asking or search.rewriting}
     reports = [RegionReport.of(one, endings[one.listed.task]) for one in contests]
     gains = {one.key: one.gain for one in reports if one.author not in (None, REWRITER)}

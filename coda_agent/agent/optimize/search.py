@@ -123,7 +123,9 @@ class Search:
             if winner is not one.kept or (timed_on and not entry.timed_on):
                 entry = self.library.keep(entry, winner.source, winner.author, timed_on)
                 self.regions[index] = replace(one.listed, entry=entry)
-                contests[index] = replace(one, listed=self.regions[index], kept=winner)
+                contests[index] = replace(
+                    one, listed=self.regions[index], kept=replace(winner, author=entry.author or "")
+                )
         return contests
 
 

@@ -78,8 +78,8 @@ def from_region(region: Region, sizes: Mapping[str, int], name: str, about: str)
     reference = write_reference({variable: value.name for variable, value in variables.items()}, steps, results, stems)
     sample = region.draw(dict.fromkeys(sizes, 2) | dict.fromkeys(region.variables[-1:], _SAMPLED_ROWS))
     inputs = {
-        value.name: _declared(value, drawn, variable, dimensions)
-        for (variable, value), drawn in zip(variables.items(), sample, strict=True)
+        value.name: _declared(value, drawn, is_weight, dimensions.shapes.get(variable, []), dimensions)
+        for (variable, value), drawn, is_weight in zip(variables.items(), sample, region.weights, strict=True)
     }
     return parse_task(write_task(name, about, (), inputs, reference, dimensions), name)
 
@@ -165,10 +165,9 @@ def _inlined(steps: Sequence[Step], results: Sequence[str], stems: Mapping[str, 
     return list(lines.values())
 
 
-def _declared(value: Value, drawn: Any, variable: str, dimensions: Dimensions) -> str:
+def _declared(value: Value, drawn: Any, is_weight: bool, shape: Sequence[str], dimensions: Dimensions) -> str:
     if value.shape is None:
         return repr(_SCALARS[value.dtype])
-    shape = dimensions.shapes[variable]
     varies = [isinstance(size, sympy.Symbol) for size in value.shape]
     if drawn.dtype == torch.bool:
         values = "normal"
@@ -177,5 +176,5 @@ def _declared(value: Value, drawn: Any, variable: str, dimensions: Dimensions) -
     elif (varies and all(varies)) or drawn.min() > 0:  # the former is a row's statistic
         values = "positive"
     else:
-        values = "weight" if drawn.ndim > 1 and not any(varies) and drawn[:2].std() < 0.5 else "normal"
+        values = "weight" if is_weight else "normal"
     return declaration(DTYPE_NAMES[value.dtype], shape, values)

@@ -1,7 +1,6 @@
 """Libraries as the back end meets them."""
 
 import json
-import runpy
 import warnings
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from coda_agent.agent.optimize.subject import DEVICE
 from coda_agent.agent.optimize.survey import regions_of, steps_of
 from coda_agent.graph.backend.deciding import Decider, Decision
 from coda_agent.graph.library import Library
+from coda_agent.tasks.importer.kernelbench import read_problem
 
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 50}
 
@@ -21,7 +21,7 @@ def test_a_files_library_serves_training_and_inference_at_another_batch_size(cli
     status, out, err = cli("optimize", problem, "--out", "lib", "--json")
     assert status == 0, err
     assert all(cli("tasks", "lint", one["task"])[0] == 0 for one in json.loads(out)["regions"])
-    model, x, used = runpy.run_path(problem)["Model"](32, 80).to("meta"), torch.empty(3, 7, 32, device="meta"), {}
+    model, x, used = read_problem(problem).model.to("meta"), torch.empty(3, 7, 32, device="meta"), {}
     for gradients in (True, False):
         with torch.set_grad_enabled(gradients):
             regions = coda_agent.explain(model, x, options={"library": "lib"}).regions
@@ -45,7 +45,7 @@ def test_a_library_from_the_real_evaluator_gives_the_models_results(cli, problem
     assert status == 0, err
     report = json.loads(out)
     assert {one["measured"] for one in (*report["regions"], *report["steps"])} == {device == "cuda"}, report["notes"]
-    model = runpy.run_path(problem)["Model"](32, 80).to(device, torch.bfloat16)
+    model = read_problem(problem).model.to(device, torch.bfloat16)
     x = torch.randn(5, 3, 32, device=device, dtype=torch.bfloat16)
     with torch.no_grad(), warnings.catch_warnings(record=True) as warned:
         found = torch.compile(model, backend="coda", options={"library": "lib"})(x)
@@ -65,10 +65,10 @@ def test_a_configuration_has_the_regions_that_fuse_meets(tmp_path, monkeypatch):
 
     met = set()
     monkeypatch.setattr(Decider, "decide", lambda _, place: met.add(place.region.key) or Decision((), reason="a test"))
-    monkeypatch.setattr("torch.compiler.config.force_disable_caches", True)
     model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train()
     coda_agent.nn.fuse(model, library=Library.create(tmp_path).folder)
-    model(torch.randint(50, (3, 10), device=DEVICE))
+    with torch.compiler.config.patch(force_disable_caches=True):
+        model(torch.randint(50, (3, 10), device=DEVICE))
     assert met == {one.key for one in found}
 
 

@@ -1,0 +1,34 @@
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from coda_agent.agent.optimize import timing
+from coda_agent.agent.optimize.subject import INFERENCE, TRAINING, File
+from coda_agent.evaluator.machine import find_machine
+from tests.compiler.runtime.doubles import ScriptedClock
+
+
+def test_each_contender_is_timed_on_the_same_weights_and_a_training_step_has_its_backward_pass(problem, monkeypatch):
+    clock, subject, seen = ScriptedClock(), File(problem, None, None), set()
+
+    def taking(us, model):
+        def note(model, inputs, output):
+            clock.spend(us)
+            seen.add((model.training, torch.is_grad_enabled(), model.up.weight.data_ptr()))
+            if output.requires_grad:
+                output.register_hook(lambda _: clock.spend(2 * us))
+
+        model.register_forward_hook(note)
+        return model
+
+    monkeypatch.setattr(subject, "with_inductor", lambda model: taking(100, model))
+    monkeypatch.setattr(subject, "with_our_kernels", lambda model, library: taking(80 if library else 90, model))
+    monkeypatch.setattr(timing, "peak_mib", lambda step: 7)
+    libraries, machine = {timing.WITHOUT: None, timing.WITH: Path("lib")}, replace(find_machine("cpu"), clock=clock)
+    costs = timing.measured(subject, [TRAINING, INFERENCE], libraries, machine, print)
+
+    times = [[round(cost.us) for cost in each.values()] for each in costs.values()]
+    assert times == [[300, 270, 240], [100, 90, 80]]
+    weight = subject.whole().model.up.weight
+    assert (seen, weight.grad) == ({(True, True, weight.data_ptr()), (False, False, weight.data_ptr())}, None)
