@@ -107,7 +107,7 @@ with warnings.catch_warnings(record=True) as caught:
     with torch.profiler.profile() as profile:
         assert_same_step(compiled, layer, rows(7))
 print(json.dumps({
-    "hits": torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"],
+    "hits": torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"],
     "ops": sum(event.count for event in profile.key_averages() if event.key == "coda_agent::region"),
     "said": sum("slow" in str(warning.message) for warning in caught),
     "imported": list({"coda_agent.evaluator", "coda_agent.agent", "openai", "anthropic"} & set(sys.modules)),
@@ -121,7 +121,7 @@ def test_a_new_process_finds_the_back_end_and_runs_a_cached_graph(pytestconfig):
     step(torch.compile(layer, backend="coda"), layer, rows(7))
     done = subprocess.run([sys.executable, "-c", PROCESS], capture_output=True, text=True, cwd=pytestconfig.rootpath)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout.splitlines()[-1]) == {"hits": 1, "ops": 2, "said": 1, "imported": []}
+    assert json.loads(done.stdout.splitlines()[-1]) == {"hits": 2, "ops": 2, "said": 1, "imported": []}
 
 
 @pytest.mark.gpu
