@@ -1,8 +1,10 @@
 """Times each block's candidate plans on the GPU, and remembers the fastest."""
 
 import math
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import triton
 from torch import Tensor
@@ -19,8 +21,9 @@ from coda_agent.compiler.runtime.executable import Executable, capturing, device
 from coda_agent.compiler.runtime.overlaps import check_distinct
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.compiler.target import Target
-from coda_agent.compiler.toolchain import binaries
+from coda_agent.compiler.toolchain import binaries, hooks
 from coda_agent.compiler.toolchain.emitted import Emitted
+from coda_agent.primitives import parse, verify
 from coda_agent.primitives.ir import Argument, Program
 
 # Below this many operations and bytes a launch takes a few microseconds under any plan.
@@ -32,6 +35,7 @@ HOPELESS = 1.15  # a plan this much slower than the best, after one round, is ti
 PRIOR = 0.015  # the likeliest plan is kept unless another beats it by this much, since bursts differ by more
 COLD_BYTES = 128 << 20  # the most memory for copies of a block's inputs
 METHOD = 3  # raise it when the choices that are already in users' caches should be made again
+_ALL = slice(None)
 
 
 def lower(
@@ -60,13 +64,22 @@ def precompile(program: Program, arguments: Sequence[Argument], target: Target, 
     _variants(program, arguments, target, candidate_plans(program, arguments, target, backend))
 
 
+def precompile_apart(
+    source: str, arguments: Sequence[Argument], target: Target, ranks: slice, chosen: Sequence[Any]
+) -> None:
+    """A share of `precompile`, for a worker process to do. `chosen` has its parent's caches and assembler."""
+    os.environ["CODA_AGENT_CACHE"], hooks.CHOSEN_FOLDER, hooks.CHOSEN_PTXAS = chosen
+    program = verify(parse(source), arguments)
+    _variants(program, arguments, target, candidate_plans(program, arguments, target), ranks)
+
+
 def _variants(
-    program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]
+    program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]], ranks: slice = _ALL
 ) -> list[Executable]:
     """The program under every block's first plan, then under every block's second, and so on."""
     ranked = [
         [some[min(rank, len(some) - 1)] for some in candidates] for rank in range(max(map(len, candidates), default=1))
-    ]
+    ][ranks]
     if not target.interpreted:
         drafts = [lower_with(program, arguments, target, dict(enumerate(plans))) for plans in ranked]
         kernels = [launch.work for draft in drafts for launch in draft.launches if isinstance(launch.work, Emitted)]

@@ -123,6 +123,11 @@ def _compile(source: str, signature: tuple[tuple[str, str, int], ...], options: 
         raise CompilerError(message) from error
 
 
+def _ptxas(target: Target) -> str:
+    with TRITON_LANGUAGE, hooks.installed():
+        return get_ptxas(target.arch).path
+
+
 class _Source(ASTSource):
     """Triton's front end calls `ast.parse`, which in Python 3.11 two threads cannot be inside at once."""
 
@@ -148,7 +153,7 @@ def resources(compiled: Any, target: Target) -> Resources | None:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "kernel.ptx"
             file.write_text(compiled.asm["ptx"])
-            command = [get_ptxas(target.arch).path, "-v", f"-arch={sm_arch_from_capability(target.arch)}", file.name]
+            command = [_ptxas(target), "-v", f"-arch={sm_arch_from_capability(target.arch)}", file.name]
             log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         cache.store(path, log)
     return Resources(

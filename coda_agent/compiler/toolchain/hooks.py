@@ -12,14 +12,15 @@ from triton.runtime.cache import FileCacheManager
 
 from coda_agent.compiler.toolchain import cache, ptx
 
-# Read once, because Inductor sets it when it first compiles, and that would move our entries in mid-process.
-CHOSEN_FOLDER = os.environ.get("TRITON_CACHE_DIR")
+# Read once, because Inductor sets them when it first compiles, and that would move our entries in mid-process.
+CHOSEN_FOLDER, CHOSEN_PTXAS = os.environ.get("TRITON_CACHE_DIR"), os.environ.get("TRITON_PTXAS_PATH")
 
 
 @contextmanager
 def installed() -> Iterator[None]:
-    """Hooks belong to the whole process. Neither of ours changes a kernel that another thread compiles meanwhile."""
-    with knobs.cache.scope(), knobs.runtime.scope():
+    """Hooks belong to the whole process. Ours change no result of a kernel that another thread compiles meanwhile."""
+    with knobs.cache.scope(), knobs.runtime.scope(), knobs.nvidia.scope():
+        knobs.nvidia.ptxas = CHOSEN_PTXAS  # None is Triton's own
         knobs.cache.manager_class, knobs.runtime.add_stages_inspection_hook = _CheckedCache, _rewrite_ptx
         yield
 

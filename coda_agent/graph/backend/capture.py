@@ -52,7 +52,7 @@ def capture(
             frame = ending.user_stack[-1]
             breaks[f"{frame.filename}:{frame.lineno}: {ending.reason.strip().splitlines()[0]}"] = None
         run = inductor.compile_with(
-            graph_module, example_inputs, lambda graph, stage: own.append((stage, graph)), "", settings, _uncompiled
+            graph_module, example_inputs, lambda some: own.extend(some.items()), "", settings, _uncompiled
         )
 
         def counted(*arguments: Any) -> Any:

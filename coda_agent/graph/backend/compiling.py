@@ -10,13 +10,14 @@ from torch import fx
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 from coda_agent.graph.backend import inductor
-from coda_agent.graph.backend.deciding import Decider, describe
+from coda_agent.graph.backend.deciding import Decider, Program, describe
 from coda_agent.graph.backend.inductor import Pass
 from coda_agent.graph.backend.matching import Watch
 from coda_agent.graph.backend.op import Fused
 from coda_agent.graph.backend.options import Options
 from coda_agent.graph.backend.remembering import Record, record_path
-from coda_agent.graph.regions import cut, replace
+from coda_agent.graph.regions import Region, cut, replace
+from coda_agent.graph.regions.replacing import Emit
 
 
 def compile_graph(
@@ -29,27 +30,23 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Dynamo's graph as a callable. `finish` stands in for Inductor, and gets each graph with our ops in it."""
     given = Options.read(options, mode)
-    decider, met = Decider(given.library), dict[Pass, list[list[str]]]()
+    decider, visits = Decider(given.library), list[list[list[str]]]()
 
-    def fuse(graph: fx.GraphModule, pass_name: Pass) -> None:
-        places = cut(graph).places
-        met.setdefault(pass_name, []).extend([pass_name, place.region.key] for place in places)
-        emitters = {}
-        for place in places:
-            if chosen := decider.decide(place).programs:
-                region = place.region
-                numbers = [at for at, argument in enumerate(region.arguments) if argument.shape is None]
-                fused = Fused(region.key, chosen, region.code, numbers)
-                emitters[place] = functools.partial(fused.emit, outputs=len(region.outputs))
-        replace(graph, emitters)
+    def fuse(graphs: Mapping[Pass, fx.GraphModule]) -> None:
+        places = {}
+        for pass_name, graph in graphs.items():
+            places[pass_name] = cut(graph).places
+            decider.prepare(places[pass_name])
+        visits.append([[pass_name, place.region.key] for pass_name, some in places.items() for place in some])
+        for pass_name, graph in graphs.items():
+            chosen = {place: decider.decide(place).programs for place in places[pass_name]}
+            replace(graph, {place: _emitter(place.region, programs) for place, programs in chosen.items() if programs})
 
     try:
         record = Record.at(path := record_path(graph_module, given.library))
         run = inductor.compile_with(graph_module, example_inputs, fuse, record.token, given.settings, finish)
-        if met:  # or else it came from the cache
-            record = Record(
-                record.token, [pair for some in met.values() for pair in some], record.timed | decider.timed
-            )
+        if visits:  # or else it came from the cache
+            record = Record(record.token, [pair for met in visits for pair in met], record.timed | decider.timed)
             # What failed is tried again by the next process, which so warns again.
             (Record() if decider.warnings else record).store(path)
     except (RestartAnalysis, SkipFrame):
@@ -61,6 +58,11 @@ def compile_graph(
     for message in decider.warnings:
         warnings.warn(message, stacklevel=1)
     return Watch.of(given.library).follow(run, record.met, options) if given.library else run
+
+
+def _emitter(region: Region, programs: Sequence[Program]) -> Emit:
+    numbers = [at for at, argument in enumerate(region.arguments) if argument.shape is None]
+    return functools.partial(Fused(region.key, programs, region.code, numbers).emit, outputs=len(region.outputs))
 
 
 def _reset() -> None:

@@ -1,18 +1,21 @@
 """Which program runs a region, if any does."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import triton
 
+from coda_agent.compiler.emit.portable.mainloops import fp32_precision
 from coda_agent.compiler.runtime import choices
 from coda_agent.compiler.runtime.tuning import LEAST_FLOPS
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache
 from coda_agent.errors import CodaError, GuardError
-from coda_agent.graph.backend import rival
+from coda_agent.graph.backend import precompiling, rival
 from coda_agent.graph.backend.op import kernel_of
 from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Library
@@ -42,10 +45,23 @@ class Decider:
     runs_kernels: bool = True
     warnings: list[str] = field(default_factory=list)
     timed: dict[str, str | None] = field(default_factory=dict)  # the choices that its decisions rest on
+    _compiling: dict[Hashable, list[Future[None]]] = field(default_factory=dict)
     _decided: dict[Hashable, Decision] = field(default_factory=dict)
 
+    def prepare(self, places: Sequence[Place]) -> None:
+        """Starts compiling what each will most likely run, so that `decide` has less to wait for."""
+        for place in places:
+            if self.runs_kernels and _device(place).type == "cuda" and _identity(place) not in self._compiling:
+                with suppress(Exception), outside_any_trace():  # `decide` reports whatever is wrong
+                    source = (self.library and self.library.program(place.region)) or programs(place.region)[0]
+                    timed = _is_worth_timing(place) and choices.tuning_is_on()
+                    self._compiling[_identity(place)] = precompiling.begin(
+                        source, place.region.examples(place.sizes), Target.of(_device(place)), every_plan=timed
+                    )
+
     def decide(self, place: Place) -> Decision:
-        if (key := (place.region.key, *place.sizes.values())) not in self._decided:
+        if (key := _identity(place)) not in self._decided:
+            wait(self._compiling.get(key, ()), precompiling.PATIENCE)
             try:
                 with outside_any_trace():
                     self._decided[key] = self._decide(place)
@@ -91,7 +107,7 @@ class Decider:
     def wins(self, place: Place, program: Program, from_library: bool) -> bool:
         """Timing a program also tunes it. One that an author wrote for a library is never left."""
         device, arguments = _device(place), place.region.examples(place.sizes)
-        if rival.flops(place.nodes) < LEAST_FLOPS:  # a launch or two, either way
+        if not _is_worth_timing(place):
             return True
 
         def by_estimate() -> str:
@@ -99,9 +115,8 @@ class Decider:
 
         if not self.runs_kernels:
             return from_library or by_estimate() == "fused"
-        key = cache.digest(
-            repr((place.region.key, program[0], place.sizes, Target.of(device), triton.__version__)).encode()
-        )
+        what = _identity(place), program[0], fp32_precision(), Target.of(device), triton.__version__
+        key = cache.digest(repr(what).encode())
         if not choices.recall(key) and choices.may_time(device):
             choices.settle(key, _verdict(_timed(place, program)))
         self.timed[key] = choices.recall(key)
@@ -113,6 +128,15 @@ class Decider:
 
     def _warn(self, place: Place, what: str) -> None:
         self.warnings.append(f"region {place.region.key}, of {listed(modules_of(place.nodes))}, {what}")
+
+
+def _identity(place: Place) -> Hashable:
+    return place.region.key, *place.sizes.values()
+
+
+def _is_worth_timing(place: Place) -> bool:
+    """A smaller region costs a launch or two, fused or not."""
+    return rival.flops(place.nodes) >= LEAST_FLOPS
 
 
 def _verdict(ratio: float) -> str:

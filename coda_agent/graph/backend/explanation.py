@@ -110,6 +110,7 @@ def explain(
     nodes: dict[tuple[str, Pass, str], list[tuple[fx.Node, float]]] = defaultdict(list)
     for (pass_name, graph), calls in Counter(captured.graphs).items():
         found = cut(graph)
+        decider.prepare(found.places)
         for place in found.places:
             places[pass_name, place.region.key, *place.sizes.values()] += [(pass_name, place)] * calls
         times = rival.estimates(found.left_out)

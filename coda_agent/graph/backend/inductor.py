@@ -19,7 +19,7 @@ from coda_agent.graph.saving import partition
 from coda_agent.primitives.dropout import dropped
 
 Pass = Literal["inference", "forward", "backward"]
-Visit = Callable[[fx.GraphModule, Pass], None]
+Visit = Callable[[Mapping[Pass, fx.GraphModule]], None]
 
 aten = torch.ops.aten
 # The language has these, with cheaper code than their formulas would get. What no region takes is decomposed later.
@@ -47,7 +47,7 @@ def compile_with(
     def inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
         if keywords.get("is_inference"):
             seed_dropouts(graph)
-            visit(graph, "inference")
+            visit({"inference": graph})
         # Our ops hold their programs, so from here on the graph alone is the key to Inductor's cache.
         with config.patch(custom_partitioner_fn=None):
             return (finish or _finish)(graph, inputs, **keywords)
@@ -88,8 +88,7 @@ class _Partitioner(CustomPartitionerFn):
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **options: Any) -> Any:
         seed_dropouts(gm)
         forward, backward = partition(gm, joint_inputs, **options)
-        self.visit(forward, "forward")
-        self.visit(backward, "backward")
+        self.visit({"forward": forward, "backward": backward})
         return forward, backward
 
     def uuid(self) -> str:

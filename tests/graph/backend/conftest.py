@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 
+import coda_agent.graph.backend  # noqa: F401  (the package need not be installed)
 from coda_agent.compiler import Kernel
 from coda_agent.compiler.runtime import choices
 
