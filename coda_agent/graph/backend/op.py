@@ -35,16 +35,9 @@ class Fused:
         return json.dumps(dataclasses.asdict(self))
 
     def emit(self, graph: fx.Graph, arguments: Sequence[Any], outputs: int) -> list[fx.Node]:
-        tensors = [_without_a_launch(graph, x) for at, x in enumerate(arguments) if at not in self.numbers]
+        tensors = [x for at, x in enumerate(arguments) if at not in self.numbers]
         call = graph.call_function(REGION, (self.text, tensors, [arguments[at] for at in self.numbers]))
         return [graph.call_function(operator.getitem, (call, index)) for index in range(outputs)]
-
-
-def _without_a_launch(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    """Inductor would copy a seed out of the graph's vector of seeds, with a kernel of its own."""
-    if node.target is not torch.ops.prims.inductor_lookup_seed.default:
-        return node
-    return graph.call_function(torch.ops.aten.select.int, (node.args[0], 0, node.args[1]))
 
 
 class Runner:
