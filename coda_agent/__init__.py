@@ -46,8 +46,8 @@ def load(path: str | Path, *, backend: str | None = None, check_indices: bool = 
         from coda_agent.runs.winner import read_winner
 
         source, guards, derivatives = read_winner(path if path.is_dir() else path.parent)
-        return Loaded(source, backend, check_indices, guards, derivatives, _derive)
-    return Loaded(read_text(path), backend, check_indices, derive=_derive)
+        return Loaded(source, backend, check_indices, guards, derivatives, _derive, __version__)
+    return Loaded(read_text(path), backend, check_indices, derive=_derive, version=__version__)
 
 
 def _derive(*request: Any) -> Any:

@@ -42,16 +42,13 @@ def result_views(program: Program) -> list[View]:
     return [*program.outputs, *(View(buffers[index], buffers[index].shape) for index in program.mutated)]
 
 
-def results(
-    program: Program, arguments: Sequence[Any], saved: Sequence[str] = (), precise: bool = True
-) -> tuple[Tensors, Tensors]:
+def results(program: Program, arguments: Sequence[Any], saved: Sequence[str] = ()) -> tuple[Tensors, Tensors]:
     """The results, and the values of these names. Given fp64 tensors, it works in fp64 and rounds nothing.
 
-    What follows a saved value is computed from that very tensor, so a tracer can cut the graph there. Unless it is
-    `precise`, every product is rounded to its operands' dtype, as in eager PyTorch.
+    What follows a saved value is computed from that very tensor, so a tracer can cut the graph there.
     """
     values = savable(program)
-    machine = _Differentiable(arguments, {values[name].source: values[name].view for name in saved}, precise)
+    machine = _Differentiable(arguments, {values[name].source: values[name].view for name in saved})
     for block in program.blocks:
         machine.run(block)
     found = tuple(machine.held(view) for view in result_views(program))
@@ -88,7 +85,7 @@ def as_reference(source: str, saved: Sequence[str], dtypes: Sequence[str | None]
             given = [replace(x, dtype=ir.DTYPES[name]) if name else x for x, name in zip(given, dtypes, strict=True)]
         with unseen():
             program = verify(syntax, given)
-        found, kept = results(program, arguments, saved, precise=False)
+        found, kept = results(program, arguments, saved)
         return *found, *kept
 
     return reference
@@ -102,14 +99,14 @@ def unseen() -> Iterator[None]:
 
 
 class _Differentiable(Machine):
-    def __init__(self, arguments: Sequence[Any], saved: Mapping[Store | Node, View], precise: bool) -> None:
+    def __init__(self, arguments: Sequence[Any], saved: Mapping[Store | Node, View]) -> None:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         self.exact = any(x.dtype == torch.float64 for x in tensors)
         super().__init__(arguments, not self.exact, torch.float64 if self.exact else torch.float32)
         self.traced = any(x.is_meta or is_fake(x) for x in tensors)
         numbers = (*arguments, *(size for x in tensors for size in x.shape))
         self.symbolic = {n.node.expr: n for n in numbers if isinstance(n, torch.SymInt)}
-        self.precise, self.saved, self.kept = precise, saved, dict[Store | Node, Tensor]()
+        self.saved, self.kept = saved, dict[Store | Node, Tensor]()
         self.stored: dict[Buffer, Tensor] = {}  # in their own dtypes
         self.factors: dict[Node, Tensor] = {}  # the first operand of each product of two values
 
@@ -246,22 +243,22 @@ class _Differentiable(Machine):
         return super().value(node, operands, block)
 
     def accumulator(self, node: Node, block: Block, mainloop: Product) -> Tensor:
-        def product(read: Callable[[View], Tensor]) -> Tensor:
+        def product(read: Callable[[View], Tensor], multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
             if mainloop.batch == 1 and type(mainloop) is Product:  # `mm` gives each gradient its operand's strides
-                terms = mainloop.sums[node.attribute]
-                total = functools.reduce(torch.add, (read(x.left).squeeze(0) @ read(x.right).squeeze(0) for x in terms))
+                terms = ((self.held(x.left), self.held(x.right)) for x in mainloop.sums[node.attribute])
+                total = functools.reduce(torch.add, (multiply(a.squeeze(0), b.squeeze(0)) for a, b in terms))
             else:
                 total = mainloop.meaning(_Operands(read), node.attribute)
             return _shaped(total, self.sizes((block.rows, block.width)))
 
-        rounded = product(self.held)
+        rounded = product(self.held, torch.mm)
         if node in self.saved:
             return self.keep(node, rounded)
         # Rounding a product could change which element wins, or set it against a softmax's sum of other values.
         kept = {source.attribute for source in self.saved if isinstance(source, Node)}
         names = {each.statistic.name for each in block.reductions if each in kept or each.statistic.name in _RANKING}
-        if self.precise and names - {"sum", "var"} and rounded.dtype.itemsize == 2:
-            return _Modelled.apply(product(lambda view: self.read(view).detach()), rounded)
+        if names - {"sum", "var"} and rounded.dtype.itemsize == 2:
+            return _Modelled.apply(product(lambda view: self.read(view).detach(), _unrounded_product), rounded)
         return rounded.to(self.dtypes["float"])
 
     def dropped(self, x: Tensor, mask: Node) -> Tensor:
@@ -320,6 +317,13 @@ class _Operands:
 
     def weight(self, view: View, expert: int) -> Tensor:
         return self._experts(view)[expert]
+
+
+def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+    left, right = left.detach(), right.detach()
+    if left.is_cuda and left.dtype.itemsize == 2:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
 
 
 def _is_mapped(node: Node) -> bool:

@@ -15,11 +15,9 @@ from coda_agent.runs.backward import Subject, backward_task
 from coda_agent.runs.derivatives import derived, usual_request
 from coda_agent.runs.replay import task_to_replay
 from coda_agent.runs.score.collection import collect
-from coda_agent.tasks import builtin_solution, parse_task
+from coda_agent.tasks import builtin_solution, load_task
 from tests.agent.conftest import server  # noqa: F401
 from tests.runs.test_export import exported
-from tests.runs.test_export_writes import FORWARD as WRITING
-from tests.runs.test_export_writes import TASK as WRITING_TASK
 
 FORWARD = builtin_solution("gemm_rmsnorm")
 # Its gradient of `r` is wrong on purpose, so that a result shows which program ran.
@@ -121,10 +119,12 @@ def test_a_task_that_can_have_no_backward_task_is_refused_before_it_is_solved(cl
     assert not Path("run").exists()
 
 
-@pytest.mark.slow
-def test_the_checker_passes_the_derived_program_of_one_that_writes_and_fails_a_wrong_one():
-    task = parse_task(WRITING_TASK)
-    derivative = derived(task, WRITING, usual_request(task, WRITING))
-    with Evaluator(backward_task(task, Subject(WRITING, derivative.saved), ("x", "w", "state"))) as judge:
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_checker_passes_the_derived_program_of_a_loss_and_fails_a_wrong_one(device):
+    task, source = load_task("gemm_cross_entropy"), builtin_solution("gemm_cross_entropy")
+    derivative = derived(task, source, usual_request(task, source))
+    with Evaluator(backward_task(task, Subject(source, derivative.saved), ("a", "w")), device=device) as judge:
         assert judge.submit(derivative.source).correct
-        assert not judge.submit(derivative.source.replace("tile(state)", "1.0")).correct
+        assert not judge.submit(derivative.source.replace("exp(", "exp2(")).correct

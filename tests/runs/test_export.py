@@ -15,7 +15,7 @@ from coda_agent.evaluator import Profile, Verdict
 from coda_agent.primitives import parse
 from coda_agent.runs import Run
 from coda_agent.runs.export import function_name, module_source, read_solved
-from coda_agent.runs.export.timing import steps
+from coda_agent.runs.export.timing import steps, with_gradients
 from coda_agent.tasks import builtin_names, builtin_solution, draw, load_task, parse_task
 from coda_agent.tasks.shapes import small_shape
 from tests.nn.comparing import error
@@ -193,9 +193,12 @@ def test_under_torch_compile_sizes_may_be_products_quotients_and_slices(returned
     assert (counter.frame_count > before) == recompiles
 
 
-def test_every_timed_rival_computes_the_same_gradients(mlp):
+@pytest.mark.parametrize("joined", [True, False])
+def test_every_timed_rival_computes_the_same_gradients(pair, tmp_path, joined):
+    mlp, derived = exported(tmp_path, *pair[: 1 + joined]), read_solved(pair[0])
+    task = load_task("mlp_bias_gelu_backward") if joined else with_gradients(derived.task, derived.program)
     with torch.compiler.set_stance("force_eager"):
-        found = [step() for step in steps(mlp, load_task("mlp_bias_gelu_backward"), SIZES, "cpu").values()]
+        found = [step() for step in steps(mlp, task, SIZES, "cpu").values()]
     assert all(max(map(error, gradients, found[1])) < 0.02 for gradients in found)
 
 
@@ -245,8 +248,10 @@ def test_the_command_writes_a_module_that_imports_nothing_of_the_agent(cli, pair
 
 
 @pytest.mark.gpu
-def test_the_command_times_a_joined_pair(cli, pair, tmp_path):
-    status, output, _ = cli("export", pair[0], "--backward", pair[1], "--out", tmp_path / "mlp.py", "--time", "--json")
+@pytest.mark.parametrize("joined", [True, False])
+def test_the_command_times_both_passes(cli, pair, tmp_path, joined):
+    backward = ["--backward", pair[1]] * joined
+    status, output, _ = cli("export", pair[0], *backward, "--out", tmp_path / "mlp.py", "--time", "--json")
     (timing,) = json.loads(output)["timings"]
     assert status == 0
     assert all(timing[name]["peak_bytes"] > 16384 * 5632 * 2 for name in ("exported", "eager", "torch.compile"))

@@ -149,3 +149,16 @@ def test_a_written_input_that_is_returned_is_that_input(ops, compiled, different
 def test_a_slice_that_is_the_whole_input_at_the_tasks_sizes_stays_a_slice(ops):
     state = whole(12, 8)
     assert torch.equal(ops["slicing"](whole(12, 32), whole(8, 32), state), state[:8])
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"), [("aot_eager", "cpu"), pytest.param("inductor", "cuda", marks=pytest.mark.gpu)]
+)
+def test_a_derived_gradient_flows_through_a_write_and_past_a_quantized_weight(ops, backend, device):
+    def step(function, x, w):
+        state = torch.full((3, 8), 2.0, dtype=x.dtype, device=device)
+        return (function(x, w, state) + state).float().sum()
+
+    x, w = whole(3, 32).to(device).requires_grad_(), quantize(whole(8, 32).to(device), "int4", 32)
+    losses = torch.compile(step, fullgraph=True, backend=backend)(ops["stateful_int4"], x, w), step(stateful, x, w)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses), rtol=0.01, atol=0.05)

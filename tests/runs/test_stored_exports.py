@@ -1,4 +1,4 @@
-"""Modules that version 0.1 exported, with results that it computed. Users hold such files, so these never change."""
+"""Modules that earlier versions exported, with their results. Users hold such files, so these never change."""
 
 import functools
 from pathlib import Path
@@ -9,6 +9,8 @@ import torch
 from coda_agent.errors import InputError
 from coda_agent.quantized import quantize
 from coda_agent.quantized.tensor import dequantized
+from coda_agent.tasks import draw, load_task
+from tests.graph.derivatives.test_gradients import assert_same
 from tests.runs.test_export import imported
 from tests.runs.test_export_writes import stateful, whole
 
@@ -51,3 +53,14 @@ def test_it_still_compiles_whole(name):
     inputs, _ = torch.load(STORED / "results.pt")[name]
     compiled = torch.compile(stored(name), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs), stored(name)(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error::coda_agent.compiler.runtime.gradients.GradientWarning")
+def test_a_module_with_derivatives_of_format_1_still_finds_the_values_that_it_saves():
+    name = "residual_norm_swiglu"
+    text, task = (STORED.with_name("derivatives-1") / f"{name}.py.txt").read_text(), load_task(name)
+    arguments = draw(task, {"M": 5, "D": 16, "H": 24})
+    arguments = [x.float().requires_grad_() if torch.is_tensor(x) else x for x in arguments]
+    assert_same(getattr(imported(f"stored_{name}", text), name), task.reference, arguments)
+    with pytest.raises(InputError, match="upgrade coda-agent"):
+        imported("newer", text.replace("format=1", "format=2").replace("coda_export::", "coda_export::newer_"))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coda_agent import __version__
 from coda_agent.compiler.runtime.derivative import Derivative, Derive
 from coda_agent.compiler.runtime.gradients import Gradients
 from coda_agent.compiler.runtime.kernel import Kernel, refuse_tangents
@@ -22,7 +21,10 @@ _PROGRAMS: dict[str, Gradients] = {}
 
 
 class Loaded(Kernel):
-    """What `coda_agent.load` gives. `derivatives` and `derive` are as for `Gradients`."""
+    """What `coda_agent.load` gives. `derivatives` and `derive` are as for `Gradients`.
+
+    The `version` of `derive` is part of its ops' names, since torch.compile's cache outlives an upgrade.
+    """
 
     def __init__(
         self,
@@ -32,12 +34,11 @@ class Loaded(Kernel):
         guards: str | None = None,
         derivatives: Sequence[Derivative] = (),
         derive: Derive | None = None,
+        version: str = "",
     ) -> None:
         super().__init__(source, backend, check_indices=check_indices, guards=guards)
-        self._fields = source, backend, check_indices, guards, tuple(derivatives), derive
-        self._name = (
-            f"coda_agent::program_{digest(repr((*self._fields[:-1], bool(derive), __version__)).encode())[:16]}"
-        )
+        self._fields = source, backend, check_indices, guards, tuple(derivatives), derive, version
+        self._name = f"coda_agent::program_{digest(repr((*self._fields[:5], bool(derive), version)).encode())[:16]}"
         bare_kernel = Kernel(source, backend, check_indices=check_indices, guards=guards)
         _PROGRAMS.setdefault(self._name, Gradients(self._name, bare_kernel, derivatives, derive, ProgramOp))
 

@@ -69,7 +69,7 @@ class Gradients:
         self._calls: dict[Hashable, Call] = {}
         self._ops: dict[str, ProgramOp] = {}  # never dropped, since a compiled graph may name one
         self._derived: list[Derivative] = []
-        self._refusals: dict[Hashable, str] = {}
+        self._refusals: dict[Any, str] = {}
         self._warned, self._choosing = False, threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[list[Tensor], tuple[View, ...]]:
@@ -88,7 +88,7 @@ class Gradients:
         needed = (at for at, x in enumerate(given) if isinstance(x, Tensor) and x.requires_grad)
         wanted = tuple(at for at in needed if torch.is_grad_enabled() and not quantization_of(given[at]))
         with self._choosing, unseen():
-            if self.kernel.guards:
+            if self.kernel.guards and None not in map(_signature, given):  # a tracer would wrap the error in its own
                 check_assertions(parse(self.kernel.guards), arguments)
             program = verify(self.syntax, arguments)
             recipe = self._recipe(program, arguments, wanted)
@@ -260,7 +260,7 @@ class _Backward:
             return list(gradients(program, arguments, self.recipe.wanted, upstream)[0])
 
 
-def _signature(argument: Any) -> Hashable:
+def _signature(argument: Any) -> Any:
     """None for a tracer's, whose sizes may be symbolic."""
     if not isinstance(argument, Tensor):
         return argument if isinstance(argument, int) else type(argument)

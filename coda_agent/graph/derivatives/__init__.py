@@ -45,7 +45,7 @@ def derive(
 
     if isinstance(fields := remembered("derivatives", (source, formulas, values, request, other_dtypes), work), str):
         raise NoDerivative(fields)
-    return Derivative(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+    return replace(request, saved=tuple(fields["saved"]), source=fields["source"], guards=fields["guards"])
 
 
 def tables(program: Program, at_positions: bool = False) -> set[int]:
