@@ -21,7 +21,7 @@ from coda_agent.graph.saving.joint import (
     views_down_from,
 )
 
-MOST_SOURCES = 2  # tensors that one value is computed again from, or a residual stream would be added up from its start
+MOST_SOURCES = 2  # tensors that one value is computed again from, as a gated activation is
 
 
 @dataclass
@@ -50,10 +50,11 @@ def policies(graph: fx.Graph, results: list[fx.Node]) -> dict[fx.Node, Checkpoin
     derived: set[fx.Node] = set()
     for node in nodes:
         own = frozenset[fx.Node]().union(*(sources[part] for part in uses.parts(node)))
-        if 0 < len(own) <= MOST_SOURCES and all(source in held for source in own):
+        if node in held and len(own) > 1:
+            found[held[node]], own = CheckpointPolicy.MUST_SAVE, frozenset([node])
+        elif 0 < len(own) <= MOST_SOURCES and all(source in held for source in own):
             derived.add(node)
         elif node in held or not 0 < len(own) <= MOST_SOURCES:
-            found |= {held[node]: CheckpointPolicy.MUST_SAVE} if node in held and len(own) > 1 else {}
             own = frozenset([node])
         sources[node] = own
     again = reached(derived & (uses.read | uses.operands), lambda node: derived.intersection(uses.parts(node)))

@@ -7,6 +7,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from coda_agent.graph.backend import compile_graph
 from tests.graph.saving.layers import FFN, HEAD, LAYERS, B, D, Passes, T, draw, gated, plain, rms_norm, step
 
 aten = torch.ops.aten
@@ -78,7 +79,7 @@ def test_a_residual_stream_is_not_added_up_from_its_start():
             x = x + rms_norm(F.linear(rms_norm(x, gain), w), gain)
         return x
 
-    assert len(split(stack, [(B, T, D), (D,), (D, D)]).saved()) == 6 + 2  # each product, and every other sum
+    assert len(split(stack, [(B, T, D), (D,), (D, D)]).saved()) == 6 + 5  # each product, and each sum that a norm reads
 
 
 def test_nothing_is_made_again_from_an_input_that_the_forward_pass_overwrites():
@@ -90,7 +91,7 @@ def test_nothing_is_made_again_from_an_input_that_the_forward_pass_overwrites():
     def gradients(function):
         return step(function, [*draw([(B, T, D), (D,), (D, D)], torch.float64), torch.ones(D, dtype=torch.float64)])
 
-    torch.testing.assert_close(gradients(torch.compile(layer, backend="coda")), gradients(layer))
+    torch.testing.assert_close(gradients(torch.compile(layer, backend=compile_graph)), gradients(layer))
 
 
 def test_a_checkpoint_saves_only_its_inputs():
@@ -99,7 +100,7 @@ def test_a_checkpoint_saves_only_its_inputs():
 
     saved, arguments = [], draw(LAYERS["swiglu"][1], torch.float64)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()) or x, lambda x: x):
-        torch.compile(layer, backend="coda")(*arguments)
+        torch.compile(layer, backend=compile_graph)(*arguments)
     assert saved and set(saved) <= {x.data_ptr() for x in arguments}
 
 
