@@ -26,6 +26,7 @@ class Product:
 
     operands: list[Any]
     read: bool = False  # from then on, any of those tensors may have been written to
+    kept: bool = False  # from then on, the weights themselves may have changed
 
     def __call__(self) -> Tensor:
         self.read, x = True, self.operands[0]
@@ -34,7 +35,7 @@ class Product:
 
     def keep(self) -> None:
         """Take copies, since FSDP frees weights and optimizers change them."""
-        dtype = self.operands[0].dtype
+        self.kept, dtype = True, self.operands[0].dtype
         self.operands = tree_map_only(Tensor, lambda operand: operand.to(dtype, copy=True), self.operands)
 
 
@@ -45,7 +46,7 @@ def _on_value(method: str) -> Any:
 class Deferred(Tensor):
     """Autograd treats it as any tensor, so it is right wherever it goes. An operation that is not put off reads it."""
 
-    logits: Logits | None = None  # what it equals, while that is known
+    meaning: Logits | None = None  # what it equals, while that is known
 
     def __new__(cls, product: Product, like: Tensor, *_: Any) -> "Deferred":
         layout = like.shape, like.stride(), like.storage_offset()
@@ -68,13 +69,15 @@ class Deferred(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        logits = first.logits if isinstance(first, Deferred) and not first.product.read else None
+        logits = (
+            first.meaning if isinstance(first, Deferred) and not (first.product.read or first.product.kept) else None
+        )
         with torch._C.DisableTorchFunctionSubclass():
             if logits and func is F.cross_entropy and (loss := logits.cross_entropy(*args[1:], **kwargs)) is not None:
                 return loss
             result = func(*args, **kwargs)
             if logits and isinstance(result, Deferred) and result is not first:
-                result.logits = logits.then(func.__name__, args[1:], kwargs, result)
+                result.meaning = logits.then(func.__name__, args[1:], kwargs, result)
         return result
 
     @classmethod

@@ -13,8 +13,9 @@ from torch.distributed.fsdp import fully_shard
 
 from coda_agent import nn
 from coda_agent.nn.deferred import Deferred
+from coda_agent.nn.fusing import parts
 from tests.nn.comparing import assert_same
-from tests.nn.models import batch, loss_and_gradients, tiny
+from tests.nn.models import as_traced, batch, loss_and_gradients, tiny
 
 
 def shard(model, mesh):
@@ -25,12 +26,14 @@ def shard(model, mesh):
 
 
 def compare_on_one_rank(rank, store):
+    parts.compile_graph = as_traced
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.filterwarnings("error", ".*unfused")
     dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=3), world_size=2, rank=rank)
     mesh = dist.init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
     model, inputs = tiny(num_hidden_layers=2), batch(rows=4)
+    model.model.layers[1].self_attn.is_causal = False  # so the layers must not share a graph
     ours = {name: tensor.chunk(2)[rank] for name, tensor in inputs.items()}
     want = loss_and_gradients(copy.deepcopy(model), inputs) | {"loss": model(**ours).loss}
 

@@ -27,7 +27,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("route", "name"), [("graphs", "qwen2"), *[("families", name) for name in MODELS]], indirect=["route"]
+)
 def test_the_loss_and_every_gradient_match(name):
     family, settings = MODELS[name]
     assert_trains_alike(*with_fused_copy(tiny(family, **settings)), batch())

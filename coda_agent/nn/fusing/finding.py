@@ -43,9 +43,10 @@ def members(module: nn.Module, path: str = "") -> Iterator[Named]:
 
 
 def blocks(module: nn.Module, path: str) -> Iterator[Named]:
-    """The outermost blocks within this module."""
+    """The outermost blocks and norms within this module."""
     for name, child in module.named_children():
-        yield from [(joined(path, name), child)] if is_block(child) else blocks(child, joined(path, name))
+        name = joined(path, name)
+        yield from [(name, child)] if is_block(child) or _is_norm(child) else blocks(child, name)
 
 
 def head(model: nn.Module) -> Named | None:

@@ -4,8 +4,8 @@ The head gives deferred logits, and the model's code goes on as it was written. 
 reshapes them on their way to a cross-entropy, they are never computed. If it does anything else, they are.
 """
 
-import functools
 import inspect
+import itertools
 import weakref
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class _Call(TorchFunctionMode):
         if (logits := Logits.of(x, weight, bias, self.count)) is None:
             return func(*args)
         deferred = DeferredLinear.apply(logits.x, weight, bias)
-        deferred.logits = logits
+        deferred.meaning = logits
         self.products.append(deferred.product)
         return deferred
 
@@ -62,8 +62,9 @@ def install(model: nn.Module, path: str) -> None:
         standins.install(head, standins.stand_in_for(type(head), _head_forward), finding.joined(path, name))
 
 
-def at(model: nn.Module, place: tuple[str, Any]) -> nn.Module:
-    return functools.reduce(getattr, place[0].split("."), model)
+def lineage(model: nn.Module) -> list[nn.Module]:
+    """The modules from the model's child down to its head."""
+    return list(itertools.accumulate(vars(model)[HEAD][0].split("."), getattr, initial=model))[1:]
 
 
 def with_chunked_loss(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,14 +82,14 @@ def with_chunked_loss(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _observed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], count: Any, defers: bool) -> Any:
-    (path, place), head = vars(model)[HEAD], at(model, vars(model)[HEAD])
-    if vars(head).get(STATE) is None:
+    (path, place), above = vars(model)[HEAD], lineage(model)
+    head = above[-1]
+    # A model around this one may be watching the same head.
+    if vars(head).get(STATE) is None or getattr(_CALL.get(), "head", None) is head:
         return type(model).forward(model, *args, **kwargs)
     if obstacle := _obstacle(head, path):
         _warn(model, obstacle)
         return type(model).forward(model, *args, **kwargs)
-    steps = path.split(".")
-    above = [at(model, (".".join(steps[:count]), None)) for count in range(1, len(steps) + 1)]
     is_number = isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
     call = _Call(head, count if is_number else None, any(map(obstacles.hooks, above)))
     token = _CALL.set(call)
@@ -137,8 +138,11 @@ def _head_forward(head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _without_logits(outputs: Any) -> Any:
     if isinstance(outputs, tuple):
-        return outputs[0], None, *outputs[2:]
-    return type(outputs)(**{name: value for name, value in outputs.items() if name != "logits"})
+        at = next((at for at, x in enumerate(outputs) if isinstance(x, Tensor) and x.ndim > 1), None)
+        return outputs if at is None else (*outputs[:at], None, *outputs[at + 1 :])
+    if isinstance(outputs, dict) and "logits" in outputs:
+        return type(outputs)(**{name: None if name == "logits" else value for name, value in outputs.items()})
+    return outputs
 
 
 def _warn(model: nn.Module, obstacle: str) -> None:

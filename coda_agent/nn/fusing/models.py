@@ -46,8 +46,9 @@ def fuse(model: nn.Module, options: Options) -> None:
     for name, holder in holders.items():
         configuration = getattr(holder, "config", None)
         set_options(holder, options._replace(kind=hash((options.kind, repr(configuration)))))
-        if not standins.install(holder, standins.stand_in_for(type(holder), _holder_forward), name):
-            _warn_left(name or type(holder).__name__, holder, "the loss of " * bool(finding.head(holder)))
+        installed = standins.install(holder, standins.stand_in_for(type(holder), _holder_forward), name)
+        if not installed and options.loss and finding.head(holder):
+            _warn_left(f"the loss of {name or type(holder).__name__}", holder)
     for holder in reversed(holders.values()):  # the innermost first, so that a part gets its own holder's options
         _adopt(holder)
     for name, part in finding.layers(model):  # those of a bare list, which has no holder
@@ -68,8 +69,8 @@ def unfuse(model: nn.Module) -> None:
 def _remove(model: nn.Module) -> None:
     for module in model.modules():
         standins.remove(module)
-        vars(module).pop(OPTIONS, None)
-        vars(module).pop(heads.HEAD, None)
+        for name in (OPTIONS, heads.HEAD, parts.INNER):
+            vars(module).pop(name, None)
 
 
 @outer.only_inlined
@@ -83,8 +84,7 @@ def _holder_forward(holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _has_newcomers(holder: nn.Module) -> bool:
     watched = [member for _, member in finding.members(holder)]
-    if path := vars(holder).get(heads.HEAD):
-        watched.append(heads.at(holder, path))
+    watched += heads.lineage(holder)[-1:] if heads.HEAD in vars(holder) else []
     return any(STATE not in vars(module) or _is_restored(module) for module in watched)
 
 
@@ -105,7 +105,5 @@ def _adopt(holder: nn.Module) -> None:
         vars(member).setdefault(STATE, None)
 
 
-def _warn_left(name: str, module: nn.Module, what: str | None = None) -> None:
-    if what != "":
-        cause = f"a {type(module).__name__} has been given another `forward`"
-        warnings.warn(f"left {what or ''}{name} unfused: {cause}", stacklevel=2)
+def _warn_left(name: str, module: nn.Module) -> None:
+    warnings.warn(f"left {name} unfused: a {type(module).__name__} has been given another `forward`", stacklevel=2)

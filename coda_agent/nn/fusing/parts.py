@@ -10,7 +10,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CellType, FunctionType
 from typing import Any
 
@@ -30,7 +30,7 @@ from coda_agent.nn.standins import STATE, Forward
 MOST_GRAPHS = 64
 _LOCK = threading.RLock()  # DataParallel's threads must not run a graph while Dynamo is tracing another
 _UNCALLED = ("__init__", "__setstate__")  # by a `forward`. Dynamo wraps these when it first runs
-_INNER = "_coda_inner"  # a block within a part, which the part's own warning covers
+INNER = "_coda_inner"  # a block within a part, which the part's own warning covers
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _Graphs:
     """The graphs of one kind of part, for one kind of call."""
 
     run: Callable[..., Any]
-    failure: str = ""
+    failures: dict[tuple[Any, ...], str] = field(default_factory=dict)  # by the switches of the part that failed
 
 
 _GRAPHS: dict[tuple[Any, ...], _Graphs] = {}
@@ -80,7 +80,7 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
         hooked = [module for module in modules[1:] if obstacles.has_hooks(module)]
         if not (obstacle := obstacles.of_hooks(part, hooked)):
             graphs = _graphs_for(forward, modules, arguments)
-            if not (obstacle := graphs.failure):
+            if not (obstacle := graphs.failures.get(_switches(modules), "") if graphs.failures else ""):
                 try:
                     with _dynamo_settings(), obstacles.without_hooks(hooked), caches.narrowed(modules, arguments):
                         return graphs.run(forward, part, args, kwargs)
@@ -89,7 +89,7 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
     _fuse_blocks_within(part)
     result = forward(part, *args, **kwargs)  # if the arguments were at fault, this raises the model's own error
     if graphs:
-        graphs.failure = obstacle
+        graphs.failures[_switches(modules)] = obstacle
     _warn(part, obstacle)
     return result
 
@@ -101,6 +101,12 @@ def _within(part: nn.Module) -> list[nn.Module]:
         if children := module._modules:
             modules += [child for child in children.values() if child is not None and child is not part]
     return modules
+
+
+def _switches(modules: Sequence[nn.Module]) -> tuple[Any, ...]:
+    """The attributes that are likely to choose which code runs."""
+    owners = [*modules, *{id(x): x for module in modules if (x := vars(module).get("config")) is not None}.values()]
+    return tuple(x for owner in owners for x in getattr(owner, "__dict__", {}).values() if isinstance(x, bool | str))
 
 
 def _graphs_for(forward: Forward, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> _Graphs:
@@ -144,13 +150,17 @@ def _compiled(name: str, options: Options) -> Callable[..., Any]:
     return torch.compile(call, backend=backend, fullgraph=True)
 
 
-_patch_limit = torch._dynamo.config._make_closure_patcher(recompile_limit=MOST_GRAPHS)  # type: ignore[attr-defined]
+_patch_settings = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+    recompile_limit=MOST_GRAPHS,
+    skip_fsdp_guards=False,  # or sharded layers that differ would share a graph
+    optimize_ddp=False,  # it would cut a layer into pieces, and gradients arrive after each layer anyway
+)
 
 
 @contextmanager
 def _dynamo_settings() -> Iterator[None]:
     """The oldest graph that fits is the one to run, so checkpointing's second run gets the same one as its first."""
-    revert, was_lru = _patch_limit(), torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    revert, was_lru = _patch_settings(), torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     try:
         yield
     finally:
@@ -175,9 +185,9 @@ def _fuse_blocks_within(part: nn.Module) -> None:
     for name, member in finding.blocks(part, vars(part)[STATE][0]):
         if STATE not in vars(member):
             install(member, name, options_of(part))
-            vars(member)[_INNER] = True
+            vars(member)[INNER] = True
 
 
 def _warn(part: nn.Module, obstacle: str) -> None:
-    if _INNER not in vars(part):
+    if INNER not in vars(part):
         standins.steps_aside(part, obstacle)

@@ -125,4 +125,5 @@ def test_a_plain_modules_logits_are_computed_only_if_they_are_read():
     assert not logits.product.read
     assert type(fused(tokens)[0]) is torch.Tensor
     fused.lm_head.weight.data.zero_()
-    assert_same({"loss": loss, "logits": logits}, {"loss": want_loss, "logits": want_logits})
+    assert_same({"loss": loss, "late": mean_loss(logits, tokens)}, {"loss": want_loss, "late": want_loss})
+    assert_same({"logits": logits}, {"logits": want_logits})

@@ -129,7 +129,7 @@ def test_a_layer_that_updates_another_entry_of_the_cache_is_right(monkeypatch):
 
 
 def test_many_models_do_not_use_up_each_others_graphs(monkeypatch):
-    monkeypatch.setattr(parts, "_patch_limit", torch._dynamo.config._make_closure_patcher(recompile_limit=1))
+    monkeypatch.setattr(parts, "_patch_settings", torch._dynamo.config._make_closure_patcher(recompile_limit=1))
     for width in (3, 4, 5):
         model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(width, width)))
         nn.fuse(model)(torch.randn(2, width))
@@ -173,8 +173,11 @@ def test_lora_layers_are_fused_and_follow_their_adapters():
 
 
 class Talkative(Block):
+    talks = True
+
     def forward(self, x):
-        print("once")
+        if self.talks:
+            print("once")
         return super().forward(x)
 
 
@@ -186,6 +189,8 @@ def test_a_layer_with_a_graph_break_is_named_and_the_blocks_in_it_are_fused(trac
         torch.testing.assert_close(nn.fuse(model)(tokens)[0], want)
         assert capsys.readouterr().out == "once\n" * 2
         assert linear_flops(model, {"idx": tokens, "targets": tokens}) == 0
+    model.transformer.h[1].talks = False
+    model(tokens)  # with no warning
 
 
 def test_a_bad_input_raises_the_models_own_error_and_leaves_it_fused():
