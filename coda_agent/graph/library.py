@@ -113,7 +113,9 @@ class Library:
 
     def keep(self, entry: Entry, source: str, author: str, timed_on: str | None = None) -> Entry:
         """A program and its credit are one file, and the guards follow from the task alone, so no two can disagree."""
-        credit = f"# author: {' '.join(printable(author).splitlines())}\n" + f"# timed on: {timed_on}\n" * bool(timed_on)
+        credit = f"# author: {' '.join(printable(author).splitlines())}\n" + f"# timed on: {timed_on}\n" * bool(
+            timed_on
+        )
         _write(entry.folder / PROGRAM_FILE, f"{credit}{source.rstrip()}\n")
         return self._read_again(entry.folder)
 

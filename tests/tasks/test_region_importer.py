@@ -25,6 +25,10 @@ def rotated(x, w, cos):
 CASES = {
     "heads": (rotated, meta(3, 20, 200), meta(384, 200), meta(20, 32)),
     "halves": (lambda x, w: (lambda a, b: F.gelu(a) * b)(*(x @ w.T).chunk(2, -1)), meta(1, 200), meta(384, 200)),
+    "scattered": (
+        lambda x, w, t: t.slice_scatter((x @ w.T).relu(), -1, 128, 384),
+        *(meta(60, 200), meta(256, 200), meta(60, 384)),
+    ),
     "dropout": (lambda x, w: F.dropout(x @ w, 0.25).float().sum(-1) / 384, meta(60, 200), meta(200, 384)),
     "indices": (
         lambda x, w, labels: F.cross_entropy((x @ w.T).float(), labels, reduction="none"),

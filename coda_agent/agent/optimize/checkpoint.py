@@ -145,7 +145,8 @@ def _within(name: str, explanation: Explanation) -> Explanation:
     name = ".".join("*" if step.isdecimal() else step for step in name.split("."))
 
     def named(each: Any) -> Any:
-        return replace(each, modules=tuple(joined(name, module) for module in each.modules or [""]))
+        inner = (module.removeprefix("__self__").lstrip(".") for module in each.modules or [""])
+        return replace(each, modules=tuple(joined(name, module) for module in inner))
 
     regions, left_out = (tuple(map(named, some)) for some in (explanation.regions, explanation.left_out))
     return replace(explanation, regions=regions, left_out=left_out)

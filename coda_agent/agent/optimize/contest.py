@@ -12,6 +12,7 @@ from coda_agent.agent.step import NOISE
 from coda_agent.errors import CodaError, InputError
 from coda_agent.evaluator import Verdict
 from coda_agent.evaluator.verdict import CHECKER_VERSION
+from coda_agent.graph.backend.rival import program_us
 from coda_agent.graph.library import REWRITER, Entry
 from coda_agent.primitives import parse, verify
 from coda_agent.runs.record import Record
@@ -65,9 +66,15 @@ class Contest:
         return entry.timed_on is not None and entry.author != REWRITER and not verdict.measured
 
     def _may_win(self, one: Candidate) -> bool:
-        """The back end leaves a region to Inductor where that is faster, but never if an author's program is kept."""
-        loses = one.verdict and (one.verdict.speedup or 1) < 1 and not self.listed.found.heaviest.source
-        return one.is_right and (one is self.kept or one.author == REWRITER or not loses)
+        """An author's program must also beat what the back end does with no library, since it will always be run."""
+        if not (one.verdict and one.is_right) or one is self.kept or one is self.rewriters:
+            return one.is_right
+        without = self.listed.found.heaviest
+        if not without.source and (one.verdict.speedup or 1) < 1:  # the region is left to Inductor
+            return False
+        with suppress(CodaError):  # the rewriter has a program for every region, even if it has none for the task
+            return bool(self.rewriters) or program_us(one.source, without.arguments) * NOISE < without.estimated_us
+        return False
 
 
 def runs_in(folders: Iterable[Path], damaged: dict[Path, str]) -> Runs:

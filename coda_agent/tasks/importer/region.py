@@ -7,6 +7,7 @@ widths have names wherever they can, so that the checker can scale them down.
 import ast
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -76,6 +77,9 @@ def from_region(region: Region, sizes: Mapping[str, int], name: str, about: str)
     stems = replay.stems | dict.fromkeys(results, "out")
     steps = _inlined(script.live_steps(results), results, stems)
     reference = write_reference({variable: value.name for variable, value in variables.items()}, steps, results, stems)
+    reference = _with_named_sizes(
+        reference, {value.name: dimensions.shapes.get(x, []) for x, value in variables.items()}
+    )
     sample = region.draw(dict.fromkeys(sizes, 2) | dict.fromkeys(region.variables[-1:], _SAMPLED_ROWS))
     inputs = {
         value.name: _declared(value, drawn, is_weight, dimensions.shapes.get(variable, []), dimensions)
@@ -114,10 +118,19 @@ class _Replay:
             return _OPERATORS[name](*(self._width(x) if type(x) is int and x > _COUNT else x for x in args))
         parameters = op._schema.arguments
         given = dict(zip((one.name for one in parameters), args, strict=False)) | kwargs
-        if name == "slice":
-            return self._slice(**{key.replace("self", "x"): value for key, value in given.items()})
         for key in given.keys() & _SHAPES:
             given[key] = list(map(self._width, given[key]))
+        if name in ("slice", "slice_scatter"):
+            x, dim = given["self"], given.get("dim", 0) % given["self"].ndim
+            given |= self._bounds(x.shape[dim], given)
+            if name == "slice":
+                part = slice(given["start"], given["end"], given.get("step"))
+                return x[..., part] if dim == x.ndim - 1 > 1 else x[(*[slice(None)] * dim, part)]
+            given = {key: value for key, value in given.items() if value is not None}
+        elif "pad" in given or any(type(given.get(key)) is int for key in ("index", "start")):
+            shape = given.get("input_sizes") or given["self"].shape  # it counts along an axis, which must not change
+            axes = shape[-len(given["pad"]) // 2 :] if "pad" in given else [shape[given.get("dim", -1)]]
+            self.script.frozen += [size for size in axes if isinstance(size, Tracked)]
         if name == "arange":
             given["end"] = self._width(given["end"])
         required = [given.pop(one.name) for one in parameters if not one.has_default_value() and not one.kwarg_only]
@@ -129,23 +142,35 @@ class _Replay:
     def _width(self, size: Any) -> Any:
         return size if isinstance(size, Tracked) else self.widths.get(size, size)
 
-    def _slice(self, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
-        """It keeps its share of the axis."""
-        whole: Any = x.shape[dim]
+    def _bounds(self, whole: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The ends of a slice, which keeps its share of the axis."""
+        step = given.get("step", 1)
+        self.script.multiples.append((whole, math.gcd(step, whole.value)))
 
-        def bound(index: int | None) -> Any:
-            if index is None or not 0 < index < whole.value:
-                return None if index is None or index >= 0 else index
-            if index < step:  # as in `x[1::2]`
-                return index
+        def bound(index: int) -> Any:
+            if index >= whole.value:
+                return None
+            if (index := index + whole.value * (index < 0)) < step:  # as in `x[1::2]`
+                return index or None
             share = Fraction(index, whole.value)
             self.script.multiples.append((whole, share.denominator))
             return whole // share.denominator * share.numerator if share.numerator > 1 else whole // share.denominator
 
-        if step > 1:
-            self.script.multiples.append((whole, math.gcd(step, whole.value)))
-        dim, part = dim % x.ndim, slice(bound(start), bound(end), step if step > 1 else None)
-        return x[..., part] if dim == x.ndim - 1 > 1 else x[(*[slice(None)] * dim, part)]
+        return {end: None if given.get(end) is None else bound(given[end]) for end in ("start", "end")}
+
+
+def _with_named_sizes(reference: str, shapes: Mapping[str, Sequence[str]]) -> str:
+    """An input's size goes by the name that the task declares for it."""
+    definitions: dict[str, str] = {}
+
+    def named(match: re.Match[str]) -> str:
+        if match[1] not in shapes or not (name := shapes[match[1]][int(match[2])]).isidentifier():
+            return match[0]
+        definitions.setdefault(name, match[0])
+        return name
+
+    signature, _, body = re.sub(r"(\w+)\.shape\[(-?\d+)\]", named, reference).partition("\n")
+    return "\n".join([signature, *(f"    {name} = {size}" for name, size in definitions.items()), body])
 
 
 def _inlined(steps: Sequence[Step], results: Sequence[str], stems: Mapping[str, str]) -> list[Step]:
