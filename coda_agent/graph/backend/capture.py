@@ -13,7 +13,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from coda_agent.graph.backend import inductor
 from coda_agent.graph.backend.inductor import Pass
@@ -95,14 +96,12 @@ def _borrowed(model: Callable[..., Any], arguments: Any) -> Iterator[Any]:
     mode = active_fake_mode() or next((x.fake_mode for x in tensors if isinstance(x, FakeTensor)), None)
     if not mode and any(x.is_meta for x in tensors):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
-    stand_ins = {id(x): _fake(x, mode) if mode else _copy(x) for x in tensors}
+    stand_ins = _StandIns(mode)
     gpus = [] if mode else sorted({x.device.index for x in tensors if x.is_cuda})
     try:
         for table in tables:
-            table.update({name: stand_ins[id(x)] for name, x in table.items() if isinstance(x, Tensor)})
-        # Any other argument may have state too, as a cache of keys and values does.
-        shared = stand_ins | {id(owner): owner for owner in owners if isinstance(owner, nn.Module)}
-        arguments = copy.deepcopy(arguments, shared)
+            table.update({name: stand_ins.of(x) for name, x in table.items() if isinstance(x, Tensor)})
+        arguments = tree_map(stand_ins.of, arguments)
         with torch.random.fork_rng(gpus), mode or contextlib.nullcontext():
             yield arguments
     finally:
@@ -111,8 +110,24 @@ def _borrowed(model: Callable[..., Any], arguments: Any) -> Iterator[Any]:
             table.update(before)
 
 
-def _copy(x: Tensor) -> Tensor:
-    return x if isinstance(x, nn.Parameter) else x.clone()
+class _StandIns(TorchFunctionMode):
+    """Copies any argument, since an object may have state too, as a cache of keys and values does."""
+
+    def __init__(self, mode: FakeTensorMode | None) -> None:
+        super().__init__()
+        self.mode, self.made = mode, dict[int, Any]()
+
+    def of(self, x: Any) -> Any:
+        if not isinstance(x, Tensor | nn.Module):
+            with contextlib.suppress(TypeError), self:  # a lock or a file, for one, cannot be copied
+                return copy.deepcopy(x, self.made)
+        if isinstance(x, Tensor) and id(x) not in self.made:
+            self.made[id(x)] = _fake(x, self.mode) if self.mode else x if isinstance(x, nn.Parameter) else x.clone()
+        return self.made[id(x)] if isinstance(x, Tensor) else x
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """PyTorch's own deep copy refuses a tensor that has a history."""
+        return self.of(args[0]) if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})
 
 
 def _fake(x: Tensor, mode: FakeTensorMode) -> Tensor:

@@ -64,7 +64,7 @@ class Explanation:
     def __repr__(self) -> str:
         fused = [each for each in self.regions if each.source]
         lines = [f"Regions fused: {sum(each.count for each in fused)} of {sum(each.count for each in self.regions)}."]
-        lines[0] += " Times are estimates for an H200." if self.regions else " Only matrix products begin a region."
+        lines[0] += " A region is matrix products with the work around them. Times are estimates for an H200."
         for pass_name in get_args(Pass):
             if items := [*self._regions_in(pass_name), *self._left_out_of(pass_name)]:
                 lines += ["", f"In the {pass_name} pass:", *items]
@@ -113,7 +113,8 @@ def explain(
         decider.prepare(found.places)
         for place in found.places:
             places[pass_name, place.region.key, *place.sizes.values()] += [(pass_name, place)] * calls
-        times = rival.estimates(found.left_out)
+        with outside_any_trace():
+            times = rival.estimates(found.left_out)
         for node, reason in found.left_out.items():
             if name_of(node) not in _SEEDS:
                 nodes[name_of(node), pass_name, reason] += [(node, times.get(node, 0.0))] * calls

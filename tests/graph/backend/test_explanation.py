@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -32,16 +33,16 @@ class Stateful(nn.Module):
 
     def forward(self, x, seen):
         self.calls += 1
-        seen.append(x.mul_(2))
+        seen.inputs.append(x.mul_(2))
         torch._dynamo.graph_break()
         return nn.functional.dropout(self.norm(x))
 
 
 def test_the_model_its_inputs_and_the_generator_are_left_as_they_were():
-    model, x, seen = Stateful(), torch.ones(4, WIDTH), []
+    model, x, seen = Stateful(), torch.ones(4, WIDTH), SimpleNamespace(inputs=[rows() * 2])
     state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     found = coda_agent.explain(model, x, seen=seen)
     coda_agent.explain(lambda x: model.norm(x).sum(), x)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (state, generator), rtol=0, atol=0)
-    assert (model.calls, model.norm.weight.grad, seen, x.max().item()) == (0, None, [], 1)
+    assert (model.calls, model.norm.weight.grad, len(seen.inputs), x.max().item()) == (0, None, 1, 1)
     assert f"graph break at {__file__}" in found.notes[0]
