@@ -13,7 +13,6 @@ from torch._guards import tracing
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-import coda_agent
 from coda_agent.compiler.toolchain import cache
 
 _KNOWN: dict[Path, Any] = {}
@@ -32,7 +31,7 @@ def remembered(folder: str, key: object, work: Callable[[], Any]) -> Any:
 
 @functools.cache
 def code_digest() -> str:
-    root = Path(coda_agent.__file__).parent
+    root = Path(__file__).parents[2]
     files = sorted(path for package in ("primitives", "compiler", "graph") for path in (root / package).rglob("*.py"))
     return cache.digest(b"".join(path.read_bytes() for path in files))
 
