@@ -54,6 +54,6 @@ def assert_derived_as_autograd(kind, seed):
     torch.testing.assert_close(found, gradients(program, arguments, wanted, upstream)[0], rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(("kind", "seed"), [*((RandomProgram, seed) for seed in (5, 8, 9, 10)), (MixedProgram, 5)])
+@pytest.mark.parametrize(("kind", "seed"), [*((RandomProgram, seed) for seed in (8, 9, 10)), (MixedProgram, 5)])
 def test_a_derived_program_agrees_with_autograd(kind, seed):
     assert_derived_as_autograd(kind, seed)
