@@ -11,6 +11,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 from coda_agent.graph.backend import inductor
 from coda_agent.graph.backend.deciding import Decider, Program, describe
+from coda_agent.graph.backend.floats import steady_floats_fixed
 from coda_agent.graph.backend.inductor import Pass
 from coda_agent.graph.backend.matching import Watch
 from coda_agent.graph.backend.op import Fused
@@ -44,7 +45,8 @@ def compile_graph(
 
     try:
         record = Record.at(path := record_path(graph_module, given.library))
-        run = inductor.compile_with(graph_module, example_inputs, fuse, record.token, given.settings, finish)
+        with steady_floats_fixed(graph_module):
+            run = inductor.compile_with(graph_module, example_inputs, fuse, record.token, given.settings, finish)
         if visits:  # or else it came from the cache
             record = Record(record.token, [pair for met in visits for pair in met], record.timed | decider.timed)
             # What failed is tried again by the next process, which so warns again.

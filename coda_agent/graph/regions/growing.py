@@ -54,7 +54,7 @@ class _Growth:
         return min(self.flow.size[node] for each in group.products for node in (each, self.groups.left(each)))
 
     def take_prologue(self, group: Group) -> None:
-        """What makes a left operand, if it holds a reduction: a block takes rows' and columns' sums in one pass."""
+        """What makes a left operand, if some of that is reduced: a block takes rows' and columns' sums in one pass."""
         flow, least = self.flow, self._least_tile(group)
         weights = {flow.source[operands(product)[1]] for product in group.products}
         found: set[fx.Node] = set()
@@ -63,13 +63,17 @@ class _Growth:
             if node not in found and self._can_move(node, group) and len(found) + len(group.nodes) < MAX_NODES:
                 found.add(node)
                 pending += flow.inputs[node]
+        tiles = [node for node in found if flow.size[node] >= least]
+        whole = (node for node in tiles if name_of(node) != "cat")  # which is stored in parts, and summed only later
+        sums = (user for node in whole for user in flow.users[node] if flow.kinds[user] is Kind.REDUCTION)
+        found.update(user for user in sums if self._can_move(user, group) and len(flow.inputs[user]) == 1)
         taken: set[fx.Node] = set()
         for node in self._in_order(found):
             reduces = flow.kinds[node] is Kind.REDUCTION and max(map(flow.size.__getitem__, flow.inputs[node])) >= least
             if reduces or taken.intersection(flow.inputs[node]):
                 taken.add(node)
         if taken:
-            self._own(group, taken | {node for node in found if flow.size[node] >= least and flow.is_stored(node)})
+            self._own(group, taken | set(filter(flow.is_stored, tiles)))
 
     def copy_inputs(self, group: Group) -> None:
         """Computes again the maps before the group, back to the values that are cheapest to read: a minimum cut."""
