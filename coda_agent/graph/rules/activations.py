@@ -1,7 +1,8 @@
 """Knows an activation and its derivative however they are spelt, and gives each its cheapest form.
 
 A `tanh` costs three times a `sigmoid`, and under a short product an epilogue has no instructions to spare. Functions
-are told by their values. That is sound for analytic maps: two that agree at a dozen unrelated points are one function.
+are told by their values. That is sound for analytic maps: two that agree at unrelated points, near 0 and far from
+it, are one function.
 """
 
 import functools
@@ -47,7 +48,8 @@ _CURVES = {name: getattr(torch, name) for name in ("tanh", "erf", "exp", "exp2",
 _CURVES |= {"silu": functional.silu, "gelu": functional.gelu}
 _CURVES |= {"gelu_tanh": functools.partial(functional.gelu, approximate="tanh")}
 _ANALYTIC = _ARITHMETIC | _CURVES
-_POINTS = torch.linspace(-3.1, 2.9, 12, dtype=torch.float64, device="cpu")
+_FAR = [sign * 4.3**power for power in range(1, 13) for sign in (1, -1)]  # where a soft cap or a soft clamp shows
+_POINTS = torch.tensor([*(0.55 * step - 3.1 for step in range(12)), *_FAR], dtype=torch.float64, device="cpu")
 _FACTORS = (5 * _POINTS).cos() + 2
 
 
@@ -122,4 +124,4 @@ def _is_literal(node: Node) -> bool:
 
 
 def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool((first - second).abs().max() < 1e-10)
+    return torch.allclose(first, second, rtol=1e-10, atol=1e-10)
