@@ -64,7 +64,7 @@ class Explanation:
     def __repr__(self) -> str:
         fused = [each for each in self.regions if each.source]
         lines = [f"Regions fused: {sum(each.count for each in fused)} of {sum(each.count for each in self.regions)}."]
-        lines[0] += " A region is matrix products with the work around them. Times are estimates for an H200."
+        lines[0] += " Times are estimates for an H200."
         for pass_name in get_args(Pass):
             if items := [*self._regions_in(pass_name), *self._left_out_of(pass_name)]:
                 lines += ["", f"In the {pass_name} pass:", *items]

@@ -28,7 +28,7 @@ class Watch:
         self.passes: set[str] = set()
         self.callers: list[object] = []
         self.due = False  # a training graph has been compiled since the last backward pass ended
-        atexit.register(lambda: self.passes.isdisjoint(_TRAINING) and self._report(self.passes))
+        atexit.register(self._end_process)
 
     @staticmethod
     def of(library: Library) -> "Watch":
@@ -67,6 +67,10 @@ class Watch:
     def _end_step(self) -> None:
         self.due = False
         self._report(_TRAINING)
+
+    def _end_process(self) -> None:
+        if self.passes.isdisjoint(_TRAINING):
+            self._report(self.passes)
 
     def _report(self, passes: Collection[str], again: bool = False) -> None:
         solved = [entry for entry in self.library.entries if entry.source and set(entry.passes) & set(passes)]
