@@ -1,5 +1,7 @@
 """A program's backward pass, as a program. Autograd differentiates its meaning, and the rewriter does the rest."""
 
+import functools
+import os
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -38,14 +40,21 @@ def derive(
     formulas = Freedom(tuple(general), {}).formulas
 
     def work() -> Any:
-        # The caller may be inside an op, or under checkpointing's hooks. In a new thread, autograd is as it starts.
-        with ThreadPoolExecutor(1) as apart:
-            found = apart.submit(_derived, parse(source), general, values, request, other_dtypes).result()
+        found = _thread(os.getpid()).submit(_derived, parse(source), general, values, request, other_dtypes).result()
         return found if isinstance(found, str) else asdict(found)
 
     if isinstance(fields := remembered("derivatives", (source, formulas, values, request, other_dtypes), work), str):
         raise NoDerivative(fields)
     return replace(request, saved=tuple(fields["saved"]), source=fields["source"], guards=fields["guards"])
+
+
+@functools.cache
+def _thread(process: int) -> ThreadPoolExecutor:
+    """A caller may be inside an op, or under checkpointing's hooks. In another thread, autograd is as it starts.
+
+    The thread must last: with no GPU, PyTorch 2.11 keeps a pointer into the first one that makes a fake tensor.
+    """
+    return ThreadPoolExecutor(1, "coda-derivatives")
 
 
 def tables(program: Program, at_positions: bool = False) -> set[int]:
