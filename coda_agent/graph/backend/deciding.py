@@ -16,7 +16,7 @@ from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache
 from coda_agent.errors import CodaError, GuardError
 from coda_agent.graph.backend import precompiling, rival
-from coda_agent.graph.backend.op import kernel_of
+from coda_agent.graph.backend.op import kernel_of, outputs_of
 from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Library
 from coda_agent.graph.regions import Place, check, programs
@@ -145,9 +145,9 @@ def _verdict(ratio: float) -> str:
 
 def _timed(place: Place, program: Program) -> float:
     arguments = place.region.draw(place.sizes, device := _device(place))
-    calls = kernel_of(*program).executable(*arguments).calls(arguments)
+    (kernel := kernel_of(*program)).executable(*arguments)  # which compiles it, and times its plans
     with choices.alone(device):
-        return rival.ratio(lambda: [call() for call in calls], place.nodes, device)
+        return rival.ratio(lambda: outputs_of(kernel, arguments, False), place.nodes, device)
 
 
 def _admits(program: Program, arguments: Sequence[Any]) -> bool:

@@ -52,14 +52,9 @@ class Runner:
     def __call__(self, arguments: list[Any], on_cpu: bool) -> list[Tensor]:
         for index in range(self.refusals.get(_sizes(arguments), 0) if self.refusals else 0, len(self.kernels)):
             try:
-                executable = self.kernels[index].executable(*arguments)
-                outputs = list(executable.run(arguments, None, on_cpu))  # on a GPU, checking an index would wait
+                return outputs_of(self.kernels[index], arguments, on_cpu)  # on a GPU, checking an index would wait
             except CodaError as error:
                 self._refuse(arguments, index + 1, error)
-                continue
-            for borrowed in executable.borrowed_outputs:
-                outputs[borrowed] = outputs[borrowed].clone(memory_format=torch.contiguous_format)
-            return outputs
         outputs = self.plainly([x.contiguous() if isinstance(x, Tensor) else x for x in arguments])
         return [output.clone(memory_format=torch.contiguous_format) for output in outputs]
 
@@ -80,6 +75,15 @@ class Runner:
             warnings.warn(message, stacklevel=1)
         if len(self.refusals) < MAX_REMEMBERED:
             self.refusals[_sizes(arguments)] = refusals
+
+
+def outputs_of(kernel: Kernel, arguments: Sequence[Any], check_indices: bool) -> list[Tensor]:
+    """Each is contiguous, and shares memory with nothing."""
+    executable = kernel.executable(*arguments)
+    outputs = list(executable.run(arguments, None, check_indices))
+    for index in executable.borrowed_outputs:
+        outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
+    return outputs
 
 
 def _sizes(arguments: Sequence[Any]) -> Hashable:

@@ -38,6 +38,15 @@ def test_a_timing_decides_once_and_a_cached_graph_lasts_only_while_that_choice_d
     assert Record.at(path).token != record.token
 
 
+def test_a_region_is_timed_as_its_op_would_run_it(monkeypatch):
+    with torch.no_grad():
+        ((_, graph),) = graphs(Layer(), rows())
+    (small,) = cut(graph).places
+    monkeypatch.setattr(rival, "ratio", lambda ours, nodes, device: ours())
+    found = deciding._timed(small, (programs(small.region)[0], None))
+    torch.testing.assert_close(found, list(small.region(*small.region.draw(small.sizes))))
+
+
 def test_with_tuning_off_the_estimate_leaves_a_program_that_does_its_product_twice(place, monkeypatch):
     monkeypatch.setenv(choices.TUNING, "off")
     source = programs(place.region)[0]
