@@ -28,9 +28,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def share_compilers() -> None:
+def share_compilers(threads: int = 1) -> None:
     """Left alone, Inductor starts a pool in each of our processes, and moves Triton's cache in those that use it."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
 
 

@@ -70,8 +70,10 @@ def measure(names: Sequence[str], machine: Machine, out: Path, seconds: float, r
     start, late = time.monotonic(), Result(status="failed", note="the time limit came first")
     found = {name: dict.fromkeys(CONTENDERS, late) for name in names}
     jobs = [Job(WORKLOADS[name], tuple(CONTENDERS)) for name in found]
-    workers = min(cores(), torch.cuda.get_device_properties(machine.device).total_memory // _BYTES_FOR_A_WORKER)
-    for workload, results in run_jobs(jobs, _in_worker, max(1, workers), out / "workers.log", start + seconds):
+    room = torch.cuda.get_device_properties(machine.device).total_memory // _BYTES_FOR_A_WORKER
+    workers = max(1, min(cores(), room, len(jobs)))
+    share_compilers(cores() // workers)
+    for workload, results in run_jobs(jobs, _in_worker, workers, out / "workers.log", start + seconds):
         found[workload.name] = results
         times = ", ".join(f"{name} {result.us or result.note}" for name, result in results.items())
         report(f"[{time.monotonic() - start:.0f} s] {workload.name}: {times}")
@@ -103,7 +105,6 @@ def tabulate(found: Mapping[str, Mapping[str, Result]]) -> Tables:
 
 
 def _in_worker(job: Job[Workload], blame: Blame) -> dict[str, Result]:
-    share_compilers()
     torch.compiler.reset()
     lend_while_compiling((machine := find_machine("cuda")).lock)
     return race_workload(job, blame, machine)
