@@ -108,3 +108,13 @@ def test_a_checkpoint_saves_only_its_inputs():
 def test_a_small_memory_budget_leaves_nothing_that_must_be_saved(name):
     with config.patch(activation_memory_budget=0.01):
         assert split(*LAYERS[name]).saved() == []
+
+
+def test_a_slope_is_saved_at_any_number_of_tokens():
+    compiled, (_, _, *weights) = torch.compile(plain, backend=compile_graph), LAYERS["gelu"][1]
+    for tokens in (T, T + 3):  # the second call makes it a variable
+        shapes, saved = [(B, tokens, D), (B, tokens, D), *weights], []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.append(x) or x, lambda x: x):
+            found = step(compiled, draw(shapes, torch.float64))
+        torch.testing.assert_close(found, step(plain, draw(shapes, torch.float64)))
+        assert sum(x.numel() == B * tokens * FFN for x in saved) == 2
