@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+import triton
 from torch import Tensor
 
 from coda_agent.compiler import Plan, Target, lower
@@ -44,7 +45,7 @@ class _Trial(NamedTuple):
 def check(region: Region, source: str, device: torch.device | str, sizes: Sizes | None = None) -> str | None:
     """Why the program is not to be trusted, or None. `sizes` are those at which it is about to run."""
     device, sizes = torch.device(device), dict(sizes or region.sizes)
-    key = region.key, source, device.type, fp32_precision()
+    key = region.key, source, Target.of(device), triton.__version__, fp32_precision()
 
     def trials() -> list[_Trial] | str:
         try:

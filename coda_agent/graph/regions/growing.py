@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import networkx
+import networkx  # type: ignore[import-untyped]  # which PyTorch requires
 from torch import fx
 
 from coda_agent.graph.regions.grouping import MAX_NODES, Group, Groups, Rank

@@ -39,7 +39,7 @@ class Step:
     @functools.cached_property
     def inputs(self) -> list[fx.Node]:
         found: list[fx.Node] = []
-        fx.map_arg(self.arguments, found.append)  # type: ignore[arg-type]
+        fx.map_arg(self.arguments, found.append)
         return [node for node in found if tensors_of(node)]
 
     @functools.cached_property
@@ -103,9 +103,9 @@ def step_of(node: fx.Node) -> Step:
             raise CannotRewrite("the rewriter has no rule for an `arange` that does not count from 0 by ones")
         return Step(node, aten.arange.default, {"end": None, "dtype": result.dtype, "device": None})
     if name == "slice" and isinstance(length := formula(first.meta["val"].shape[arguments["dim"]]), int):
-        bounds = [arguments[each] for each in ("start", "end", "step")]
-        if not any(isinstance(bound, fx.Node) for bound in bounds):
-            arguments |= dict(zip(("start", "end", "step"), slice(*bounds).indices(length), strict=True))
+        given = [arguments[each] for each in ("start", "end", "step")]
+        if not any(isinstance(bound, fx.Node) for bound in given):
+            arguments |= dict(zip(("start", "end", "step"), slice(*given).indices(length), strict=True))
     if "device" in arguments:  # which makes a tensor, in the default dtype unless it is told another
         arguments["dtype"] = result.dtype
     return Step(node, node.target, arguments)
