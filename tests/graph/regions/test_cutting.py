@@ -93,6 +93,15 @@ def test_a_weights_gradient_stays_outside_and_its_operand_is_computed_again_insi
     assert names(found.left_out) == ["mm"]
 
 
+def test_what_makes_an_operand_joins_its_product_only_if_some_of_it_is_reduced(unsearched):
+    def backward(with_bias):
+        return lambda upstream, w: (((d_out := upstream.sin()) @ w).relu(), *[d_out.sum((0, 1))] * with_bias)
+
+    plain, biased = (assert_same_results(backward(bias), X, W)[0] for bias in (False, True))
+    assert names(plain.left_out) == ["sin"]
+    assert set(names(biased.places[0].nodes)) == {"sin", "sum", "mm", "relu"}
+
+
 def test_a_widened_value_is_passed_on_narrow(unsearched):
     def function(x, w):
         wide = (x @ w).relu().float()
