@@ -51,7 +51,7 @@ def _require(values: list[fx.Node], result: fx.Node) -> None:
         node = result.graph.call_function(_beside, (result, *values))
     node.meta = {"val": result.meta["val"]}
     replacements = iter([node])  # a gradient may be the same node, and comes later
-    output.args = fx.map_arg(output.args, lambda each: next(replacements, each) if each is result else each)  # type: ignore[assignment]
+    output.args = fx.map_arg(output.args, lambda each: next(replacements, each) if each is result else each)
 
 
 def _beside(result: Tensor, *_: Tensor) -> Tensor:
