@@ -1,7 +1,6 @@
 """Training on our kernels: any model fused in place, and the pieces of a Llama-style model."""
 
 import os
-import sys
 from pathlib import Path
 from typing import TypeVar
 
@@ -55,7 +54,9 @@ def unfuse(model: _Model) -> _Model:
 
 
 def _fused_as_a_family(model: torch.nn.Module, loss: bool) -> bool:
-    if "transformers" not in sys.modules or os.environ.get("CODA_AGENT_FAMILIES") == "0":
+    from coda_agent.nn.fusing.finding import is_pretrained
+
+    if not any(map(is_pretrained, model.modules())) or os.environ.get("CODA_AGENT_FAMILIES") == "0":
         return False
     from coda_agent.nn.huggingface import patching
 

@@ -27,7 +27,7 @@ class Logits:
     outer: float = 1.0
 
     @staticmethod
-    def of(x: Tensor, weight: Tensor, bias: Tensor | None, count: Tensor | float | None = None) -> "Logits | None":
+    def of(x: Tensor, weight: Tensor, bias: Tensor | None = None, count: Any = None) -> "Logits | None":
         """None if the chunked loss does not take these operands."""
         dtypes = {product_dtype(operand) for operand in (x, weight, bias) if operand is not None}
         if x.ndim < 2 or weight.ndim != 2 or len(dtypes) > 1 or (dtype := dtypes.pop()) not in DTYPES:

@@ -38,17 +38,20 @@ def stand_in(obstacle: Callable[[Any], str] = lambda _: "") -> Callable[[Forward
     return decorate
 
 
-@functools.cache
-def stand_in_for(kind: type[nn.Module], fused: Forward) -> Forward:
-    """A stand-in with the signature of this class's `forward`. It calls `fused` unless it is switched off."""
+def install_calling(module: nn.Module, fused: Forward, name: str) -> bool:
+    """`install` a stand-in that calls `fused(module, args, kwargs)`, and has the signature of the module's own."""
+    return install(module, _calling(fused, type(module).forward), name)
 
+
+@functools.cache
+def _calling(fused: Forward, like: Forward) -> Forward:
     # A method is pickled by its name, so with this one a pickled model loads as the original.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, STATE, None) is None:
             return type(self).forward(self, *args, **kwargs)
         return fused(self, args, kwargs)
 
-    return _registered(forward, kind.forward)
+    return _registered(forward, like)
 
 
 def _registered(forward: Forward, like: Forward) -> Forward:

@@ -56,7 +56,8 @@ def _see_whether_own(context: Any) -> None:
     variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
     args, at = variables["args"].items, variables["at"].as_python_constant()
     named = {key.vt.as_python_constant(): value for key, value in variables["kwargs"].items.items()}
-    source = root = getattr(args[at] if at < len(args) else named.get("layer_idx"), "source", None)
+    source: Any = getattr(args[at] if at < len(args) else named.get("layer_idx"), "source", None)
+    root = source
     while hasattr(root, "base"):
         root = root.base
     is_own = getattr(source, "member", None) == "layer_idx" and getattr(root, "local_name", None) == "part"
@@ -64,7 +65,7 @@ def _see_whether_own(context: Any) -> None:
 
 
 @functools.cache
-def _methods(kind: type, base: type) -> dict[str, int]:
+def _methods(kind: Any, base: type) -> dict[str, int]:
     """Those of the base class's that are about one entry, each with the place of its index."""
     inherited = {name: x for name, x in vars(base).items() if inspect.isfunction(x) and getattr(kind, name) is x}
     parameters = {name: list(inspect.signature(x).parameters)[1:] for name, x in inherited.items()}
@@ -81,7 +82,10 @@ def narrowed(modules: Sequence[nn.Module], arguments: Sequence[Any]) -> Iterator
     entries = []
     base: Any = getattr(sys.modules.get(_CACHES), "Cache", ())
     for cache in {getattr(x, "self_attention_cache", x) for x in arguments if isinstance(x, base)}:
-        methods, indices = _methods(type(cache), base), {vars(module).get("layer_idx") for module in modules} - {None}
+        methods, indices = (
+            _methods(cache.__class__, base),
+            {vars(module).get("layer_idx") for module in modules} - {None},
+        )
         plain = "update" in methods and vars(cache).keys().isdisjoint(methods) and not cache.offloading
         index = indices.pop() if len(indices) == 1 else None
         if plain and isinstance(index, int) and (index < len(cache.layers) or cache.layer_class_to_replicate):

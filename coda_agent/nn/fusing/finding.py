@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 from torch import nn
 
@@ -51,12 +52,11 @@ def blocks(module: nn.Module, path: str) -> Iterator[Named]:
 
 def head(model: nn.Module) -> Named | None:
     """The module that makes a language model's logits."""
-    if is_pretrained(model):
-        takes_labels = "labels" in inspect.signature(type(model).forward).parameters
-        wanted = model.get_output_embeddings() if takes_labels else None  # type: ignore[operator]
-    elif any(map(is_pretrained, model.modules())):
-        return None
-    else:
+    wanted: object = None
+    if is_pretrained(model) and "labels" in inspect.signature(type(model).forward).parameters:
+        with suppress(AttributeError, NotImplementedError):  # as some do that have no head
+            wanted = model.get_output_embeddings()  # type: ignore[operator]
+    elif not any(map(is_pretrained, model.modules())):
         vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
         linear = [module for _, module in members(model) if isinstance(module, nn.Linear)]
         wanted = next((module for module in reversed(linear) if module.out_features in vocabularies), None)

@@ -39,7 +39,7 @@ class _Call(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch._C._nn.linear or kwargs or not all(type(x) in _PLAIN for x in args):
             return func(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) == 3 else None
         if self.frees_weights:
             weight, bias = tree_map_only(Tensor, Tensor.clone, (weight, bias))
         if (logits := Logits.of(x, weight, bias, self.count)) is None:
@@ -59,7 +59,7 @@ def install(model: nn.Module, path: str) -> None:
         name, head = found
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         vars(model)[HEAD] = name, names.index("labels") if finding.is_pretrained(model) else None
-        standins.install(head, standins.stand_in_for(type(head), _head_forward), finding.joined(path, name))
+        standins.install_calling(head, _head_forward, finding.joined(path, name))
 
 
 def lineage(model: nn.Module) -> list[nn.Module]:

@@ -46,7 +46,7 @@ def fuse(model: nn.Module, options: Options) -> None:
     for name, holder in holders.items():
         configuration = getattr(holder, "config", None)
         set_options(holder, options._replace(kind=hash((options.kind, repr(configuration)))))
-        installed = standins.install(holder, standins.stand_in_for(type(holder), _holder_forward), name)
+        installed = standins.install_calling(holder, _holder_forward, name)
         if not installed and options.loss and finding.head(holder):
             _warn_left(f"the loss of {name or type(holder).__name__}", holder)
     for holder in reversed(holders.values()):  # the innermost first, so that a part gets its own holder's options

@@ -78,7 +78,8 @@ def _is_ours(backend: Any) -> bool:
 
 def _compiler() -> _Compiler:
     """Of the graph that is being traced. DDP cuts a graph into pieces, and has a compiler of its own for those."""
-    holder, name = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output, "compiler_fn"
+    holder: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    name = "compiler_fn"
     if hasattr(splitter := getattr(holder.compiler_fn, "__self__", None), "backend_compile_fn"):
         holder, name = splitter, "backend_compile_fn"
     if not isinstance(compiler := getattr(holder, name), _Compiler):
@@ -102,7 +103,7 @@ def _ask_for_losses(context: Any) -> None:
 def _chunk_losses(graph_module: fx.GraphModule) -> None:
     """Where a cross-entropy alone reads a linear map's result, through steps that each have one reader."""
     for node in graph_module.graph.find_nodes(op="call_function", target=F.cross_entropy, sort=False):
-        steps, at = [], node.args[0] if node.args else None
+        steps, at = list[Any](), node.args[0] if node.args else None
         while isinstance(at, fx.Node) and at.args and len(_readers(at)) == 1:
             if at.target is torch._C._nn.linear and not at.kwargs:
                 node.target, node.args = _cross_entropy, (at.args, steps, *node.args)
@@ -119,7 +120,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 def _cross_entropy(operands: Sequence[Any], steps: Sequence[Any], dense: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """AOTAutograd traces this, and drops the `dense` logits if they go unread."""
-    first = Logits.of(*(*operands, None)[:3])
+    first = Logits.of(*operands)
     logits = functools.reduce(lambda so_far, step: so_far and so_far.then(*step), steps, first)
     loss = logits.cross_entropy(*args, **kwargs) if logits else None
     return F.cross_entropy(dense, *args, **kwargs) if loss is None else loss

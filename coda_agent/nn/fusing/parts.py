@@ -48,7 +48,7 @@ _CODE: dict[tuple[int, ...], list[Any]] = {}
 def install(part: nn.Module, name: str, options: Options) -> bool:
     sizes = tuple(tuple(weight.shape) for weight in part.parameters())
     set_options(part, options._replace(kind=hash((options.kind, sizes))))
-    return standins.install(part, standins.stand_in_for(type(part), _part_forward), name)
+    return standins.install_calling(part, _part_forward, name)
 
 
 @outer.only_inlined
@@ -150,7 +150,7 @@ def _compiled(name: str, options: Options) -> Callable[..., Any]:
     return torch.compile(call, backend=backend, fullgraph=True)
 
 
-_patch_settings = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+_patch_settings = torch._dynamo.config._make_closure_patcher(
     recompile_limit=MOST_GRAPHS,
     skip_fsdp_guards=False,  # or sharded layers that differ would share a graph
     optimize_ddp=False,  # it would cut a layer into pieces, and gradients arrive after each layer anyway
