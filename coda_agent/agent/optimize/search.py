@@ -103,7 +103,7 @@ class Search:
         ]
 
     def _retrials(self) -> list[Job]:
-        jobs = {}
+        jobs: dict[Path, Job] = {}
         for one in self._contests():
             for source in (candidate.source for candidate in one.candidates if candidate.verdict is None):
                 task = one.listed.task

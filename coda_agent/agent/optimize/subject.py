@@ -103,7 +103,9 @@ class File:
         return torch.compile(model, dynamic=False)
 
     def with_our_kernels(self, model: Any, library: Path | None) -> Callable[..., Any]:
-        return torch.compile(model, backend="coda", dynamic=False, options={"library": library and str(library)})
+        return torch.compile(
+            model, backend="coda", dynamic=False, options={"library": str(library)} if library else None
+        )
 
 
 def sharing_parameters(model: Any) -> Any:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from coda_agent.agent.author import Progress
 from coda_agent.agent.optimize.subject import Mode, Subject
@@ -16,6 +17,7 @@ from coda_agent.tasks.guards import guards
 from coda_agent.tasks.importer import from_region
 
 _MODULES_IN_A_NAME = 3
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ class Found:
     def shares(self) -> dict[str, float]:
         return self._by_step([_us(each) / step.us for step, each in self.uses])
 
-    def _by_step(self, numbers: Sequence[float]) -> dict[str, float]:
-        totals: dict[str, float] = {}
+    def _by_step(self, numbers: Sequence[_Number]) -> dict[str, _Number]:
+        totals: dict[str, _Number] = {}
         for (step, _), number in zip(self.uses, numbers, strict=True):
             if not step.mode.variant:
                 totals[step.mode.name] = totals.get(step.mode.name, 0) + number

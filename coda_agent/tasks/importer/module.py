@@ -97,7 +97,7 @@ def from_module(
     `dtype` converts every float tensor. Raises InputError for a module that is random, or whose result is constant.
     """
     if isinstance(example_inputs, Mapping):
-        example_inputs, kwargs = (), {**example_inputs, **(kwargs or {})}
+        return from_module(module, (), {**example_inputs, **(kwargs or {})}, name=name, dtype=dtype)
     examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else list(example_inputs)
     inputs = _Inputs(script := Script(), float_dtype(dtype))
     results = _record(module, examples, kwargs or {}, inputs)
