@@ -4,6 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from torch import nn
 
@@ -52,7 +53,7 @@ def blocks(module: nn.Module, path: str) -> Iterator[Named]:
 
 def head(model: nn.Module) -> Named | None:
     """The module that makes a language model's logits."""
-    wanted: object = None
+    wanted: Any = None
     if is_pretrained(model) and "labels" in inspect.signature(type(model).forward).parameters:
         with suppress(AttributeError, NotImplementedError):  # as some do that have no head
             wanted = model.get_output_embeddings()  # type: ignore[operator]
