@@ -1,8 +1,8 @@
 """Knows an activation and its derivative however they are spelt, and gives each its cheapest form.
 
 A `tanh` costs three times a `sigmoid`, and under a short product an epilogue has no instructions to spare. Functions
-are told by their values. That is sound for analytic maps: two that agree at unrelated points, near 0 and far from
-it, are one function.
+are told by their values. An analytic one can hide a difference between close points only with a very large or small
+number, as in an eps or a narrow bump, so such a number counts as a variable.
 """
 
 import functools
@@ -49,7 +49,8 @@ _CURVES |= {"silu": functional.silu, "gelu": functional.gelu}
 _CURVES |= {"gelu_tanh": functools.partial(functional.gelu, approximate="tanh")}
 _ANALYTIC = _ARITHMETIC | _CURVES
 _FAR = [sign * 4.3**power for power in range(1, 13) for sign in (1, -1)]  # where a soft cap or a soft clamp shows
-_POINTS = torch.tensor([*(0.55 * step - 3.1 for step in range(12)), *_FAR], dtype=torch.float64, device="cpu")
+_POINTS = torch.tensor([*(step / 50 for step in range(-2000, 2001)), *_FAR], dtype=torch.float64, device="cpu")
+_MODERATE = (0.01, 8)  # the range of the numbers with which an activation may be spelt
 _FACTORS = (5 * _POINTS).cos() + 2
 
 
@@ -120,7 +121,8 @@ def _variable_arguments(node: Node) -> list[Node]:
 
 
 def _is_literal(node: Node) -> bool:
-    return isinstance(node, Constant) and type(node.value) in (int, float)
+    least, most = _MODERATE
+    return isinstance(node, Constant) and type(node.value) in (int, float) and least <= abs(node.value or 1) <= most
 
 
 def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
