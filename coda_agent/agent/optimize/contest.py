@@ -14,11 +14,13 @@ from coda_agent.evaluator import Verdict
 from coda_agent.evaluator.verdict import CHECKER_VERSION
 from coda_agent.graph.backend.rival import program_us
 from coda_agent.graph.library import REWRITER, Entry
+from coda_agent.graph.search import MARGIN
 from coda_agent.primitives import parse, verify
 from coda_agent.runs.record import Record
 from coda_agent.runs.storage import RECORD_FILE, read_record
 from coda_agent.tasks import Task, meta_arguments, parse_task
 
+_LAUNCHES_US = 10  # at tiny sizes, two good programs differ by a launch or two
 Runs = Sequence[tuple[Path, Record]]
 
 
@@ -103,7 +105,7 @@ def contest(
     for folder, record in runs:
         if (best := record.best) and best.program:
             if folder == rewriting.resolve():
-                rewriters = candidate(best.program, REWRITER)
+                rewriters = candidate(best.program, REWRITER) if _is_as_good(best.program, listed) else None
             elif best.by != REWRITER and not folder.is_relative_to(retrials.resolve()):
                 others.append(candidate(best.program, record.author.label))
     for stray in strays:
@@ -111,6 +113,14 @@ def contest(
             others.append(candidate(source, stray.author))
     kept = candidate(entry.source, entry.author) if entry.source and entry.author else None
     return Contest(listed, kept, rewriters, others)
+
+
+def _is_as_good(source: str, listed: Listed) -> bool:
+    """The rewriter may do better for the region, whose widths it knows, than for the task. Authors must beat that."""
+    without = listed.found.heaviest
+    with suppress(CodaError):
+        return program_us(source, without.arguments) <= without.estimated_us * (1 + MARGIN) + _LAUNCHES_US
+    return False
 
 
 def _is_of(record: Record, task: Task) -> bool:

@@ -99,6 +99,8 @@ class _Replay:
             for axis, size in enumerate(value.shape or ()):
                 if isinstance(size, int):
                     self.widths.setdefault(size, tensor.shape[axis])
+            if len(value.shape or ()) > 3 and isinstance((value.shape or ())[-1], int):
+                script.frozen.append(tensor.shape[-1])  # a head's width, which a program may rely on
 
     def results(self) -> list[str]:
         values = dict(zip(self.graph.nodes, self.arguments, strict=False))
