@@ -7,4 +7,4 @@ from coda_agent.graph.backend.compiling import compile_graph
 __all__ = ["compile_graph"]
 
 if "coda" not in list_backends():  # a clone that is not installed has no entry point
-    register_backend(compile_graph, "coda")  # type: ignore[arg-type]
+    register_backend(compile_graph, "coda")
