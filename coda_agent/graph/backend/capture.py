@@ -90,7 +90,7 @@ def _borrowed(model: Callable[..., Any], arguments: Any) -> Iterator[Any]:
     """Gives stand-ins for the arguments. The model's state and the generators' are put back afterwards."""
     owners = [getattr(model, "__self__", model), *tree_leaves(arguments)]
     modules = {module for owner in owners if isinstance(owner, nn.Module) for module in owner.modules()}
-    tables = [table for module in modules for table in (vars(module), module._parameters, module._buffers)]
+    tables: list[Any] = [table for module in modules for table in (vars(module), module._parameters, module._buffers)]
     saved = [dict(table) for table in tables]
     tensors = [x for x in (*owners, *(x for table in tables for x in table.values())) if isinstance(x, Tensor)]
     mode = active_fake_mode() or next((x.fake_mode for x in tensors if isinstance(x, FakeTensor)), None)

@@ -82,7 +82,7 @@ class Explanation:
             )
 
     def _left_out_of(self, pass_name: Pass) -> Iterator[str]:
-        by_reason = defaultdict(list)
+        by_reason: dict[str, list[LeftOut]] = defaultdict(list)
         for each in sorted(self.left_out, key=lambda each: -each.estimated_us):
             by_reason[each.reason] += [each] * (each.pass_name == pass_name)
         for reason, some in by_reason.items():
