@@ -15,6 +15,7 @@ from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from coda_agent.graph.backend.editing import add_before
+from coda_agent.graph.regions.replacing import refresh_values
 from coda_agent.primitives.dropout import LEVELS
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -33,6 +34,7 @@ def bernoulli(x: Tensor, p: float = 0.5, *, generator: torch.Generator | None = 
 def seed_dropouts(module: fx.GraphModule) -> None:
     """With `fallback_random`, Inductor makes no `inductor_random`, and so nothing changes."""
     masks = [(node, *found) for node in module.graph.nodes if (found := _rate_and_seed(node))]
+    old = set(module.graph.nodes)
     for mask, p, seed in masks:
         for product, x, factor in list(_products(mask, 1 - p)):
             last = next(iter(product.users)) if len(product.users) == 1 else product
@@ -46,6 +48,7 @@ def seed_dropouts(module: fx.GraphModule) -> None:
         mask.replace_all_uses_with(_plain_mask(mask, p, seed))
     if masks:
         module.graph.eliminate_dead_code()
+        refresh_values(module.graph, old)
         module.recompile()
 
 

@@ -7,7 +7,6 @@ that it could do, which is to move each tensor to or from memory once.
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from operator import getitem
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from coda_agent.compiler.estimate import Estimate
 from coda_agent.compiler.estimate.chip import H200
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.errors import CodaError
+from coda_agent.graph.regions.kinds import is_view
 from coda_agent.primitives import parse, verify
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ def _product_us(*operands: tuple[Any, Any, torch.dtype]) -> float:
 
 def _traffic(nodes: Collection[fx.Node]) -> dict[fx.Node, int]:
     """The bytes that each of the fusible nodes is the first to read from memory, or has to write there."""
-    moved = {node: 0 for node in nodes if not _is_heavy(node) and not _is_view(node)}
+    moved = {node: 0 for node in nodes if not _is_heavy(node) and not is_view(node)}
     read: set[fx.Node] = set()
     for node in moved:
         for argument in node.all_input_nodes:
@@ -116,17 +116,13 @@ def _is_heavy(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in flop_registry
 
 
-def _is_view(node: fx.Node) -> bool:
-    return node.target is getitem or getattr(node.target, "is_view", False)
-
-
 def _base(node: fx.Node) -> fx.Node:
-    return _base(node.all_input_nodes[0]) if _is_view(node) else node
+    return _base(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
     for user in node.users:
-        yield from _readers(user) if _is_view(user) else [user]
+        yield from _readers(user) if is_view(user) else [user]
 
 
 def _bytes(node: fx.Node) -> int:

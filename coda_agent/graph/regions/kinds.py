@@ -117,6 +117,11 @@ def _is_known(size: Any, symbols: Collection[sympy.Expr]) -> bool:
     return not isinstance(size, torch.SymInt) or all(symbol in symbols for symbol in size.node.expr.free_symbols)
 
 
+def is_view(node: fx.Node) -> bool:
+    """Whether it shares its first input's memory. One of several results does."""
+    return getattr(node.target, "is_view", False) or name_of(node) in ("getitem", "_unsafe_view")
+
+
 def mutates(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         return node.target._schema.is_mutable

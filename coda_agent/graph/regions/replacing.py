@@ -1,7 +1,8 @@
 """Puts a call in the place of each region."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,11 +10,21 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from coda_agent.graph.regions.extraction import Place, Port
-from coda_agent.graph.regions.kinds import PRODUCTS, formula, is_size, memory_order, name_of, symbols_given, tensors_of
+from coda_agent.graph.regions.kinds import (
+    PRODUCTS,
+    formula,
+    is_size,
+    is_view,
+    memory_order,
+    name_of,
+    symbols_given,
+    tensors_of,
+)
 
 aten = torch.ops.aten
 
@@ -27,7 +38,6 @@ def replace(module: fx.GraphModule, calls: Mapping[Place, Emit]) -> None:
         return
     graph, symbols = module.graph, symbols_given(module.graph)
     covered, old = {node for place in calls for node in place.nodes}, set(graph.nodes)
-    fake_mode = detect_fake_mode([tensor for node in graph.nodes for tensor in tensors_of(node)])
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
     def size(value: Any) -> Any:
@@ -71,16 +81,39 @@ def replace(module: fx.GraphModule, calls: Mapping[Place, Emit]) -> None:
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda each: replaced.get(each, each))
     _sort(graph)
     for node in reversed(graph.nodes):
-        is_view = getattr(node.target, "is_view", False) or name_of(node) in ("getitem", "_unsafe_view")
-        if not node.users and node.op == "call_function" and (node in covered or is_view or is_size(node, symbols)):
+        if (
+            not node.users
+            and node.op == "call_function"
+            and (node in covered or is_view(node) or is_size(node, symbols))
+        ):
             graph.erase_node(node)
-    with fake_mode or nullcontext(), enable_python_dispatcher():
-        for node in graph.nodes:
-            if node not in old and "val" not in node.meta:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-                node.meta["val"] = node.target(*args, **kwargs)
+    refresh_values(graph, old)
     graph.lint()
     module.recompile()
+
+
+def refresh_values(graph: fx.Graph, old: Collection[fx.Node]) -> None:
+    """Gives a fake value to each new node that lacks one, and another to each view of a new node.
+
+    AOTAutograd tells aliases by those values' storages. If it missed one, a backward pass could overwrite an output.
+    """
+    fake_mode = detect_fake_mode([tensor for node in graph.nodes for tensor in tensors_of(node)])
+    fresh = {node for node in graph.nodes if node not in old}
+    with fake_mode or nullcontext(), enable_python_dispatcher():
+        for node in graph.nodes:
+            if is_view(node) and node.args[0] in fresh:
+                fresh.add(node)
+            elif node in old or "val" in node.meta:
+                continue
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+            if node.meta.get("unbacked_bindings"):  # running it again would give its sizes new symbols
+                node.meta["val"] = tree_map_only(Tensor, functools.partial(_within, args[0]), node.meta["val"])
+            else:
+                node.meta["val"] = node.target(*args, **kwargs)
+
+
+def _within(base: Tensor, view: Tensor) -> Tensor:
+    return base.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def _full_order(tensor: Tensor) -> list[int]:

@@ -1,9 +1,11 @@
+import functools
 import json
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils.checkpoint import checkpoint
 
 from coda_agent.errors import InputError
@@ -36,6 +38,21 @@ def test_inference_goes_on_across_a_graph_break_and_updates_in_place(ran):
     found, expected = torch.compile(twice, backend="coda")(x, totals[0]), twice(x, totals[1])
     torch.testing.assert_close((found, totals[0]), (expected, totals[1]))
     assert (found.stride(), len(ran)) == (expected.stride(), 2)
+
+
+def test_a_view_of_a_saved_tensor_is_known_as_one_so_that_no_backward_pass_overwrites_it():
+    def function(x):
+        hidden = layer(x)
+        return hidden[:, 0], hidden.cumsum(0) * hidden
+
+    def finish(graph, inputs, **_):
+        view, _, *saved = (node.meta["val"].untyped_storage() for node in graph.graph.output_node().args[0])
+        shared.append(any(storage is view for storage in saved))
+        return make_boxed_func(graph.forward)
+
+    layer, shared = Layer(), []
+    torch.compile(function, backend=functools.partial(compile_graph, finish=finish))(rows())
+    assert shared == [True]
 
 
 def test_autocast_and_a_checkpoint_within_the_graph_keep_their_meaning(ran):
