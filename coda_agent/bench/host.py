@@ -62,9 +62,11 @@ def _loaded(name: str) -> Subject:
 
 def _exported(*names: str) -> Subject:
     tasks = [load_task(name) for name in names]
-    runs = [Solved(t.name, new_record(t, outside_author("bench")), t, builtin_solution(t.name)) for t in tasks]
+    forward, *backward = [
+        Solved(t.name, new_record(t, outside_author("bench")), t, builtin_solution(t.name)) for t in tasks
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "module.py")).write_text(module_source(*runs))
+        (path := Path(folder, "module.py")).write_text(module_source(forward, next(iter(backward), None)))
         return tasks[0], runpy.run_path(str(path))[names[0]]
 
 

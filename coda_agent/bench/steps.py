@@ -16,12 +16,13 @@ from transformers import AutoConfig, AutoModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from coda_agent import nn
+from coda_agent.agent.optimize.subject import sharing_parameters
+from coda_agent.agent.optimize.timing import peak_mib
 from coda_agent.bench.check import Wrong
 from coda_agent.bench.figures import Row, Tables, cores, share_compilers
 from coda_agent.bench.lending import lend_while_compiling
 from coda_agent.bench.pool import Blame, Job, run_jobs
 from coda_agent.bench.record import Result
-from coda_agent.bench.training import sharing_parameters
 from coda_agent.compiler.runtime.timer import Run, race
 from coda_agent.evaluator.machine import Machine, find_machine
 
@@ -133,7 +134,7 @@ def race_workload(job: Job[Workload], blame: Blame, machine: Machine) -> dict[st
     results = dict(job.settled)
     with machine.lock.exclusive():
         for name, timing in race(steps, machine.clock, BURST, ungraphed=steps).items():
-            costs = {"kernels_us": _kernels_us(steps[name]), "peak_mib": _peak_mib(steps[name])}
+            costs: dict[str, Any] = {"kernels_us": _kernels_us(steps[name]), "peak_mib": peak_mib(steps[name])}
             results[name] = Stepped(status="timed", us=timing.us, spread=timing.spread, error=errors[name], **costs)
     return results
 
@@ -172,13 +173,6 @@ def _kernels_us(step: Run, repeats: int = 5) -> float:
             step()
         torch.cuda.synchronize()
     return sum(event.self_device_time_total for event in profile.key_averages()) / repeats
-
-
-def _peak_mib(step: Run) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
 def _each_layer_compiled(model: Any) -> Any:

@@ -1,6 +1,5 @@
 """`bench training`: a Llama's step on our kernels, under torch.compile, and on Liger's if it is installed."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama
 
 from coda_agent import nn
+from coda_agent.agent.optimize.subject import sharing_parameters
 from coda_agent.bench.check import Wrong
 from coda_agent.bench.figures import Row, Tables, fill_caches
 from coda_agent.bench.lending import lend_while_compiling
@@ -69,10 +69,6 @@ def _llama(layers: int, device: torch.device) -> tuple[Any, Tensor]:
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         return model, torch.randint(config.vocab_size, (SEQUENCES, LENGTH))
-
-
-def sharing_parameters(model: Any) -> Any:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def _compile(name: str, layers: int, device: torch.device) -> None:

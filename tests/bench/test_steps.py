@@ -21,7 +21,7 @@ IMAGES = steps.Workload("images", "vit", (2, 3, 32, 32), SIZES | {"image_size": 
 def race(monkeypatch):
     monkeypatch.setattr(steps, "BURST", 1e-6)
     monkeypatch.setattr(steps, "_kernels_us", lambda step: 1000)
-    monkeypatch.setattr(steps, "_peak_mib", lambda step: 7)
+    monkeypatch.setattr(steps, "peak_mib", lambda step: 7)
     machine = replace(find_machine("cpu"), clock=HostClock(torch.device("cpu")))
 
     def run(workload, ours):
