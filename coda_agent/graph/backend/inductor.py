@@ -15,6 +15,7 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherP
 from torch._inductor.virtualized import V
 
 from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, seed_dropouts
+from coda_agent.graph.regions.kinds import is_view
 from coda_agent.graph.saving import partition
 from coda_agent.primitives.dropout import dropped
 
@@ -48,6 +49,8 @@ def compile_with(
         if keywords.get("is_inference"):
             seed_dropouts(graph)
             visit({"inference": graph})
+        if not keywords.get("is_backward") and (finish or config.fallback_by_default):
+            _detach_views(graph)
         # Our ops hold their programs, so from here on the graph alone is the key to Inductor's cache.
         with config.patch(custom_partitioner_fn=None):
             return (finish or _finish)(graph, inputs, **keywords)
@@ -97,6 +100,18 @@ class _Partitioner(CustomPartitionerFn):
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor also pickles its whole configuration into the key."""
         return str, (self.version,)
+
+
+def _detach_views(module: fx.GraphModule) -> None:
+    """Autograd forbids writing to an output that PyTorch's own operators made as a view. Inductor's code makes none."""
+    output = module.graph.output_node()
+    for node in filter(is_view, output.all_input_nodes):
+        if isinstance(value := node.meta.get("val"), Tensor):
+            with module.graph.inserting_before(output):
+                detached = module.graph.call_function(aten.detach.default, (node,))
+            detached.meta["val"] = value
+            output.replace_input_with(node, detached)
+    module.recompile()
 
 
 def _finish(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:

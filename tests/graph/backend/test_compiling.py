@@ -55,6 +55,12 @@ def test_a_view_of_a_saved_tensor_is_known_as_one_so_that_no_backward_pass_overw
     assert shared == [True]
 
 
+def test_an_output_can_be_written_in_place():
+    layer, x = Layer(), torch.randn(2, 4, 16, requires_grad=True)
+    compiled = torch.compile(layer, backend="coda")
+    torch.testing.assert_close(*(step(lambda x, run=run: run(x).mul_(2), layer, x) for run in (compiled, layer)))
+
+
 def test_autocast_and_a_checkpoint_within_the_graph_keep_their_meaning(ran):
     def run(x):
         with torch.autocast("cpu", torch.bfloat16):
