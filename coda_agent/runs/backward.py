@@ -24,6 +24,10 @@ from coda_agent.text import printable
 
 FORMAT = 1
 _SUFFIX = "-backward"
+_STEER_AUTOGRAD = (
+    *("detach", "detach_", "data", "requires_grad_", "register_hook", "Function"),
+    *("no_grad", "inference_mode", "set_grad_enabled"),
+)
 
 _ABOUT = (
     "The backward pass of the program in FORWARD. The reference runs that program in PyTorch. It returns the program's "
@@ -55,10 +59,24 @@ class Subject:
         return ast.dump(parse(self.forward).tree) == ast.dump(parse(source).tree)
 
 
+def gradient_refusal(task: Task) -> str | None:
+    """Why a winner's gradient need not be the reference's. The checker compares only their values."""
+    nodes = ast.walk(task.code.tree)
+    names = {getattr(node, field, None) for node in nodes for field in ("attr", "name")}
+    if not (found := next((name for name in _STEER_AUTOGRAD if name in names), None)):
+        return None
+    return (
+        f"the reference of {task.name} uses `{found}`, so its gradient may differ from this program's: "
+        "solve a task with `gradients` for it, and join the two runs with `coda-agent export --backward`"
+    )
+
+
 def require_backward_task(task: Task) -> None:
     """Raises unless a winner of this task can have one."""
     if task.gradients:
         raise InputError(f"{task.name} is a backward task already")
+    if refusal := gradient_refusal(task):
+        raise InputError(refusal)
     if not any(x.dtype.is_floating_point for x in task.tensors):
         raise InputError(f"{task.name} has no float input, and so no backward pass")
     if others := [x.name for x in task.tensors if x.quantized or isinstance(x.values, Experts)]:

@@ -154,3 +154,11 @@ def test_guards_hold_sizes_that_are_declared_only_within_expressions(shapes, cau
     arguments = [shape if isinstance(shape, int) else torch.empty(shape) for shape in shapes]
     with pytest.raises(GuardError, match=cause) if cause else contextlib.nullcontext():
         check_assertions(parse(guards(declared)), arguments)
+
+
+def test_a_winner_has_no_gradient_if_its_reference_steers_autograd(winner):
+    stopped = task("return a @ w.detach().T + bias", {"bias": "fp32[N]"}, dtype="fp32")
+    out = winner(scaled(1.0), (), stopped)(*(x.requires_grad_() for x in ones()))
+    assert out.unique().tolist() == [65]
+    with pytest.raises(InputError, match=r"uses `detach`.*export --backward"):
+        out.sum().backward()

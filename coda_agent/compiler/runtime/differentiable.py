@@ -32,12 +32,13 @@ class Loaded(Kernel):
         backend: str | None = None,
         check_indices: bool = True,
         guards: str | None = None,
-        derivatives: Sequence[Derivative] = (),
+        derivatives: Sequence[Derivative] | str = (),
         derive: Derive | None = None,
         version: str = "",
     ) -> None:
         super().__init__(source, backend, check_indices=check_indices, guards=guards)
-        self._fields = source, backend, check_indices, guards, tuple(derivatives), derive, version
+        derivatives = derivatives if isinstance(derivatives, str) else tuple(derivatives)
+        self._fields = source, backend, check_indices, guards, derivatives, derive, version
         self._name = f"coda_agent::program_{digest(repr((*self._fields[:5], bool(derive), version)).encode())[:16]}"
         bare_kernel = Kernel(source, backend, check_indices=check_indices, guards=guards)
         _PROGRAMS.setdefault(self._name, Gradients(self._name, bare_kernel, derivatives, derive, ProgramOp))
@@ -57,14 +58,14 @@ class Loaded(Kernel):
 class DifferentiableOp:
     """An exported op with its `derivatives`, each as the fields of a `Derivative`. Exports import this class."""
 
-    def __init__(self, forward: ProgramOp, format: int, derivatives: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, forward: ProgramOp, format: int, derivatives: Sequence[Mapping[str, Any]] | str) -> None:
         if format > FORMAT:
             raise InputError(
                 f"this module has format {format}, and this version reads up to {FORMAT}; upgrade coda-agent"
             )
         self._op, self._name = forward.op, forward.name
         self._kinds = [str(parameter.type) for parameter in forward.op._schema.arguments]
-        known = [Derivative(**fields) for fields in derivatives]
+        known = derivatives if isinstance(derivatives, str) else [Derivative(**fields) for fields in derivatives]
         _PROGRAMS.setdefault(self._name, Gradients(self._name, forward.kernel, known, None, type(forward)))
 
     def __call__(self, *arguments: Any) -> Any:

@@ -15,6 +15,7 @@ from coda_agent.compiler.runtime.derivative import Derivative, Derive, NoDerivat
 from coda_agent.compiler.runtime.kernel import PLAIN_TENSORS, Kernel, check_tensors, remember
 from coda_agent.compiler.runtime.ops import Op, ProgramOp, WritingOp, bare, listed, schema_of, written_by
 from coda_agent.compiler.toolchain.cache import digest
+from coda_agent.errors import InputError
 from coda_agent.primitives import Program, parse
 from coda_agent.primitives.differentiable import gradients, result_views, unseen
 from coda_agent.primitives.ir import Described, View, described, quantization_of
@@ -53,6 +54,7 @@ class Call:
 class Gradients:
     """`derivatives` come first, where one holds. Next comes what `derive` finds, and last PyTorch on the meaning.
 
+    If `derivatives` is a string, the program must not be differentiated, and a backward pass raises with that message.
     The ops are of the class `op_type`, and have names that begin with `name`.
     """
 
@@ -60,7 +62,7 @@ class Gradients:
         self,
         name: str,
         kernel: Kernel,
-        derivatives: Sequence[Derivative],
+        derivatives: Sequence[Derivative] | str,
         derive: Derive | None,
         op_type: type[ProgramOp],
     ) -> None:
@@ -118,6 +120,8 @@ class Gradients:
     ) -> Part | str:
         """The best backward program, or else why there is none. Once a forward pass has run, only some of its
         arguments are still `readable`, and only the `savable` values are there."""
+        if isinstance(self.derivatives, str):
+            return self.derivatives
         program = verify(self.syntax, arguments)
 
         def can_run(part: Part) -> bool:
@@ -223,6 +227,8 @@ class _Backward:
 
     def _step(self, arguments: Sequence[Any], upstream: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
         owner, recipe = self.owner, self.recipe
+        if isinstance(owner.derivatives, str):
+            raise InputError(owner.derivatives)
         program = verify(owner.syntax, arguments)
         found = owner.part(arguments, recipe.wanted, upstream, recipe.saved, recipe.kept)
         if not isinstance(found, str):

@@ -13,7 +13,7 @@ from coda_agent.compiler.runtime.fakes import empty_outputs
 from coda_agent.compiler.runtime.ops import schema_of, written_by
 from coda_agent.errors import InputError
 from coda_agent.primitives import Argument, parse, verify
-from coda_agent.runs.backward import literal
+from coda_agent.runs.backward import gradient_refusal, literal
 from coda_agent.runs.derivatives import every_derivative
 from coda_agent.runs.edits import require_unedited
 from coda_agent.runs.record import Record, digest
@@ -62,7 +62,7 @@ _{role} = _ProgramOp(
 DERIVATIVES = """
 # Each is a backward program. It takes the inputs, the `saved` values and the gradients of the `upstream` results, and
 # returns the `gradients` of those inputs. A call uses the first that has what it needs and whose `guards` hold.
-_DERIVATIVES = [{derivatives}]
+_DERIVATIVES = {derivatives}
 _forward = _DifferentiableOp(_forward, format={format}, derivatives=_DERIVATIVES)
 """
 
@@ -172,12 +172,17 @@ def module_source(
     source += _op("forward", name, arguments, forward.program, guards)
     if backward:
         return source + _backward(f"{name}_backward", backward, forward, arguments)
+    if isinstance(derivatives, str):
+        return source + DERIVATIVES.format(derivatives=ascii(derivatives), format=FORMAT)
     fields = (asdict(each) | {"source": literal(each.source), "guards": literal(each.guards)} for each in derivatives)
     listed = "".join(DERIVATIVE.format(**each) for each in fields)
-    return source + DERIVATIVES.format(derivatives=listed, format=FORMAT)
+    return source + DERIVATIVES.format(derivatives=f"[{listed}]", format=FORMAT)
 
 
-def _derivatives(forward: Solved, guards: str, notify: Callable[[str], None]) -> list[Derivative]:
+def _derivatives(forward: Solved, guards: str, notify: Callable[[str], None]) -> list[Derivative] | str:
+    if refusal := gradient_refusal(forward.task):
+        notify(f"A backward pass will raise an error, since {refusal}")
+        return refusal
     path = Path(forward.origin)
     solved = solved_derivatives(path if path.is_dir() else path.parent, forward.task, forward.program)
     derived, reason = every_derivative(forward.task, forward.program, guards)
