@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from coda_agent.errors import InputError
 from coda_agent.nn.logits import Logits
 
 aten = torch.ops.aten
@@ -18,6 +19,9 @@ _PUT_OFF = {
     getattr(aten, name)
     for name in ("clone", "_to_copy", "detach", "alias", "view", "_unsafe_view", "slice", "mul", "div", "tanh")
 }
+# These change a tensor, or wait for its gradient, and never reach the dispatcher.
+_CHANGE, _WATCH = ("detach_", "requires_grad_", "__set__"), ("register_hook", "retain_grad")
+_REMEDY = "fuse the model with `loss=False`"
 
 
 @dataclass
@@ -27,8 +31,17 @@ class Product:
     operands: list[Any]
     read: bool = False  # from then on, any of those tensors may have been written to
     kept: bool = False  # from then on, the weights themselves may have changed
+    bypassed: bool = False  # by a chunked loss, whose gradient does not pass through those tensors
+
+    def __post_init__(self) -> None:
+        self._version = _version(self.operands[0])
+
+    def require_unwritten(self) -> None:
+        if _version(self.operands[0]) != self._version:
+            raise InputError(f"the head's input was changed in place before its logits were used: {_REMEDY}")
 
     def __call__(self) -> Tensor:
+        self.require_unwritten()
         self.read, x = True, self.operands[0]
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(*tree_map_only(Tensor, lambda operand: operand.to(x.dtype), self.operands))
@@ -36,7 +49,19 @@ class Product:
     def keep(self) -> None:
         """Take copies, since FSDP frees weights and optimizers change them."""
         self.kept, dtype = True, self.operands[0].dtype
-        self.operands = tree_map_only(Tensor, lambda operand: operand.to(dtype, copy=True), self.operands)
+        if _version(self.operands[0]) == self._version:  # or else reading them is an error
+            self.operands = tree_map_only(Tensor, lambda operand: operand.to(dtype, copy=True), self.operands)
+            self._version = _version(self.operands[0])
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def _only_keeps_time(hook: Any) -> bool:
+    """FSDP and PyTorch's module trackers hook every output, to learn when the backward pass gets there."""
+    origin = getattr(getattr(hook, "func", hook), "__module__", "")
+    return str(origin).startswith(("torch.distributed.", "torch.autograd."))
 
 
 def _on_value(method: str) -> Any:
@@ -68,14 +93,27 @@ class Deferred(Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
+        first: Any = args[0] if args else None
+        kwargs = kwargs or {}
         logits = (
             first.meaning if isinstance(first, Deferred) and not (first.product.read or first.product.kept) else None
         )
         with torch._C.DisableTorchFunctionSubclass():
-            if logits and func is F.cross_entropy and (loss := logits.cross_entropy(*args[1:], **kwargs)) is not None:
-                return loss
+            if logits and func is F.cross_entropy:
+                first.product.require_unwritten()
+                if (loss := logits.cross_entropy(*args[1:], **kwargs)) is not None:
+                    first.product.bypassed = True
+                    return loss
+            name = getattr(func, "__name__", "") if isinstance(first, Deferred) else ""
+            if name in _WATCH and not any(map(_only_keeps_time, args[1:])):
+                if first.product.bypassed:
+                    raise InputError(f"`{name}` would miss the chunked loss's gradient of these logits: {_REMEDY}")
+                first.product.read = True
             result = func(*args, **kwargs)
+            if name in _CHANGE:
+                first.product.read = True
+                if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                    first._value = args[1]._value
             if logits and isinstance(result, Deferred) and result is not first:
                 result.meaning = logits.then(func.__name__, args[1:], kwargs, result)
         return result

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from coda_agent import nn
+from coda_agent.errors import InputError
 from coda_agent.nn.deferred import Deferred
 from tests.nn.comparing import assert_same
 from tests.nn.models import VOCABULARY, batch, linear_flops, tiny, with_fused_copy
@@ -85,3 +86,11 @@ def test_deferred_logits_have_memory_for_whatever_reads_it(read):
     with torch.no_grad():
         want, got = (read(each(**inputs).logits) for each in with_fused_copy(tiny()))
     assert_same({"logits": got}, {"logits": want})
+
+
+def test_nothing_may_wait_for_a_gradient_that_the_chunked_loss_bypasses():
+    logits = nn.fuse(tiny())(**batch(), num_items_in_batch=16).logits
+    for watch in (logits.retain_grad, lambda: logits.register_hook(torch.neg)):
+        with pytest.raises(InputError, match="loss=False"):
+            watch()
+    torch.autograd.graph.register_multi_grad_hook([logits], print)

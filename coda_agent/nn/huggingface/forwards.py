@@ -141,6 +141,8 @@ def causal_lm_forward(
 
     loss, operands = self.lm_head(hidden, coda_use_weights=with_weights)
     logits = DeferredLinear.apply(*operands) if defers else None
+    if logits is not None:
+        logits.product.bypassed = True
     passed = {name: getattr(outputs, name) for name in (CACHE, "hidden_states", "attentions")}
     if self.config.return_dict if return_dict is None else return_dict:
         return CausalLMOutputWithPast(loss=loss, logits=logits, **passed)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from coda_agent import nn
+from coda_agent.errors import InputError
 from coda_agent.nn.deferred import Deferred
 from tests.nn.comparing import assert_same
 from tests.nn.models import VOCABULARY, assert_trains_alike, batch, tiny
@@ -73,7 +74,19 @@ def written_to(z, labels):
     return mean_loss(z, labels) + mean_loss(before, labels)
 
 
+def after(change):
+    def loss(z, labels):
+        before = mean_loss(z, labels) if change is torch.Tensor.detach_ else 1
+        change(z)
+        return before * mean_loss(z, labels)
+
+    return loss
+
+
 OWN = {
+    "a hook": after(lambda z: z.register_hook(lambda gradient: gradient * 0.1)),
+    "detached in place": after(torch.Tensor.detach_),
+    "other data": after(lambda z: setattr(z, "data", z.data * 0.5)),
     "smoothing": functools.partial(mean_loss, label_smoothing=0.1),
     "some classes": lambda z, labels: mean_loss(z[..., :40], labels % 40),
     "a negative scale": lambda z, labels: mean_loss(z * -1, labels),
@@ -127,3 +140,14 @@ def test_a_plain_modules_logits_are_computed_only_if_they_are_read():
     fused.lm_head.weight.data.zero_()
     assert_same({"loss": loss, "late": mean_loss(logits, tokens)}, {"loss": want_loss, "late": want_loss})
     assert_same({"logits": logits}, {"logits": want_logits})
+
+
+def test_a_write_to_the_heads_input_before_the_loss_is_refused():
+    def loss(z, labels):
+        hidden[0].add_(1)
+        return mean_loss(z, labels)
+
+    fused, hidden = with_fused_loss(with_loss(loss))[1], []
+    fused.model.norm.register_forward_hook(lambda module, args, out: hidden.append(out))
+    with pytest.raises(InputError, match=r"changed in place.*loss=False"):
+        fused(**batch())
