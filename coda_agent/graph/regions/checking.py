@@ -29,6 +29,7 @@ from coda_agent.primitives.sizes import named
 _FEW = {"cpu": (37, 22), "cuda": (293, 22)}  # rows; on a GPU, several tiles and an edge
 _SEQUENCES = (3, 2, 5, 7)
 _TINY, _LARGE = 2.0**-10, 32.0
+_MEAN = 32.0  # of the rows that a LayerNorm gets, in a second run of the kernels
 _MOST_ROWS = 1 << 17
 _MOST_MARKS = 8
 # After these, a rounding may move an element by any amount.
@@ -156,14 +157,35 @@ def _fault(region: Region, syntax: Syntax, trial: _Trial, seed: int, device: tor
     del wide
     if trial.scale is not None:
         return ""
-    expected = _expected(region, arguments, exact, device)
-    target = Target.of(device)
-    outputs = lower(program, arguments, target, plans=_plans(region, syntax, real, target)).run(arguments)
+    expected, target = _expected(region, arguments, exact, device), Target.of(device)
+    run = lower(program, arguments, target, plans=_plans(region, syntax, real, target)).run
     each = not any(name_of(node) in _JUMPS for node in region.graph.nodes)
+    if fault := _lost_digits(region, run(arguments), expected, each):
+        return fault
+    if not any(region.centred) or (unit := _unit(region)) <= comparison.roundoff(torch.float32):
+        return ""
+    del exact, expected
+    moved = [x + _MEAN if centred and _is_float(x) else x for x, centred in zip(arguments, region.centred, strict=True)]
+    exact = region(*(x.double() if _is_float(x) else x for x in moved), wide=True)
+    # Nothing is shaken here, since one rounding of such a row is the very error that is looked for.
+    pairs = zip(region(*moved), exact, strict=True)
+    expected = [comparison.Expected(want.double(), comparison.deviation(got, want), unit) for got, want in pairs]
+    fault = _lost_digits(region, run(moved), expected, each=False)
+    return fault and f"on rows with a large mean, {fault}"
+
+
+def _lost_digits(region: Region, outputs: Sequence[Any], expected: Sequence[comparison.Expected], each: bool) -> str:
     for value, got, right in zip(region.outputs, outputs, expected, strict=True):
         if value.dtype.is_floating_point and (report := comparison.check_rounding(got, right, each).report):
             return f"`{value.name}` has more error than rounding explains: {report}"
     return ""
+
+
+def _unit(region: Region) -> float:
+    """The roundoff of its narrowest float."""
+    dtypes = [value.dtype for value in (*region.arguments, *region.outputs) if value.shape is not None]
+    dtypes += [node.kwargs["dtype"] for node in region.graph.nodes if node.kwargs.get("dtype")]
+    return max(map(comparison.roundoff, dtypes))
 
 
 def _plans(region: Region, syntax: Syntax, sizes: Sizes, target: Target) -> dict[int, Plan]:
@@ -177,9 +199,7 @@ def _expected(
     region: Region, arguments: Sequence[Any], exact: Sequence[Tensor], device: torch.device
 ) -> list[comparison.Expected]:
     """PyTorch's own error, as the activations move by a rounding or two."""
-    dtypes = [value.dtype for value in (*region.arguments, *region.outputs) if value.shape is not None]
-    dtypes += [node.kwargs["dtype"] for node in region.graph.nodes if node.kwargs.get("dtype")]
-    unit = max(map(comparison.roundoff, dtypes))
+    unit = _unit(region)
     if device.type == "cuda" and fp32_precision() != "ieee":  # TF32 has the digits of fp16
         unit = max(unit, comparison.roundoff(torch.float16))
     generator = torch.Generator(device).manual_seed(0)

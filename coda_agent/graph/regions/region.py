@@ -100,6 +100,18 @@ class Region:
         pairs = zip(self.graph.nodes, self.arguments, strict=False)
         return [node in rights and all(isinstance(size, int) for size in value.shape or ()) for node, value in pairs]
 
+    @cached_property
+    def centred(self) -> list[bool]:
+        """For each argument, whether it is a term of something whose mean is taken away, as in a LayerNorm."""
+        found: set[fx.Node] = set()
+        for node in reversed(self.graph.nodes):
+            name = name_of(node)
+            if name in ("var", "var_mean", "native_layer_norm") or (name == "sub" and _is_mean(*node.args[:2])):
+                found.add(_source(node.args[0]))
+            elif node in found and name in ("add", "sub", "addmm"):
+                found.update(map(_source, node.all_input_nodes[: 1 if name == "addmm" else 2]))
+        return [node in found for node in self.graph.find_nodes(op="placeholder")]
+
     def examples(self, sizes: Sizes | None = None, device: torch.device | str = "meta") -> list[Any]:
         """Arguments whose tensors are empty."""
         return [
@@ -170,6 +182,11 @@ def _source(node: Any) -> Any:
     while isinstance(node, fx.Node) and name_of(node) in ("reshape", "permute", "slice", "expand", "_to_copy"):
         node = node.args[0]
     return node
+
+
+def _is_mean(whole: Any, node: Any) -> bool:
+    node = _source(node)
+    return isinstance(node, fx.Node) and name_of(node) == "mean" and _source(node.args[0]) is _source(whole)
 
 
 def _code(graph: fx.Graph) -> str:

@@ -73,6 +73,20 @@ def test_autocast_and_a_checkpoint_within_the_graph_keep_their_meaning(ran):
     assert sum("tanh(" in source for source in ran) == 2
 
 
+@torch.no_grad()
+def test_a_layer_norm_under_autocast_keeps_its_digits_when_its_rows_have_a_large_mean(ran):
+    def function(x, first, residual, gain, bias, second):
+        return torch.tanh(torch.layer_norm(residual + x @ first, (768,), gain, bias) @ second)
+
+    x, (first, residual, second), (gain, bias) = torch.randn(32, 32), torch.randn(3, 32, 768), torch.randn(2, 768) / 4
+    arguments = x, first / 8, residual + 30, 1 + gain, bias, second.T / 28
+    exact = function(*(x.double() for x in arguments))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, eager = ((run(*arguments) - exact).norm() for run in (torch.compile(function, backend="coda"), function))
+    assert ran
+    assert ours < 1.5 * eager
+
+
 def test_a_region_that_fails_its_check_is_named_and_left_each_time_that_it_is_compiled(monkeypatch, ran):
     model, x = torch.nn.Sequential(Layer()), rows()
     with monkeypatch.context() as patch, torch.no_grad():
