@@ -4,12 +4,23 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from coda_agent.graph.regions.kinds import Kind, elements, hint, is_size, kind_of, mutates, symbols_given, tensors_of
+from coda_agent.graph.regions.kinds import (
+    Kind,
+    elements,
+    hint,
+    is_size,
+    keeps_its_turn,
+    kind_of,
+    mutates,
+    symbols_given,
+    tensors_of,
+)
 
 
 class Flow:
     """The nodes in `refused` count as foreign, each for its reason.
 
+    A node that keeps its turn counts as reading the last such node, so no region can come between them out of order.
     A write in place begins a new *epoch*. No node may move from one epoch to another.
     """
 
@@ -24,6 +35,7 @@ class Flow:
         self.users: dict[fx.Node, list[fx.Node]] = {}
         self.epoch: dict[fx.Node, int] = {}
         self.size: dict[fx.Node, int] = {}
+        last_turn: list[fx.Node] = []
         for node in graph.nodes:
             if is_size(node, symbols):  # which depends on no tensor's values
                 continue
@@ -31,6 +43,8 @@ class Flow:
             kind, reason = (Kind.FOREIGN, refused[node]) if node in refused else kind_of(node, symbols)
             if given and len(tensors_of(given[0])) > 1 and self.kinds[given[0]] is Kind.FOREIGN:
                 kind = Kind.FOREIGN  # one of its results
+            if keeps_its_turn(node):
+                given, last_turn = given + last_turn, [node]
             self.kinds[node], self.source[node] = kind, self.source[given[0]] if kind is Kind.VIEW else node
             if reason:
                 self.reasons[node] = reason

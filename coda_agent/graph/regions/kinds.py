@@ -128,6 +128,14 @@ def mutates(node: fx.Node) -> bool:
     return node.op == "call_function" and "mutation" in name_of(node)  # as a user's Triton kernel may
 
 
+def keeps_its_turn(node: fx.Node) -> bool:
+    """Whether it is a collective or draws random numbers. Every rank and every run must have those in one order."""
+    if not isinstance(op := node.target, OpOverload):
+        return False
+    collective = "c10d" in op.namespace or op.namespace == "_dtensor"
+    return (collective and name_of(node) != "wait_tensor") or torch.Tag.nondeterministic_seeded in op.tags
+
+
 def kind_of(node: fx.Node, symbols: Collection[sympy.Expr]) -> tuple[Kind, str]:
     """A foreign node comes with the reason, unless it computes no tensor."""
     if node.target is operator.getitem and isinstance(whole := node.args[0], fx.Node):

@@ -20,6 +20,7 @@ from coda_agent.graph.regions.kinds import (
     formula,
     is_size,
     is_view,
+    keeps_its_turn,
     memory_order,
     name_of,
     symbols_given,
@@ -124,16 +125,22 @@ def _full_order(tensor: Tensor) -> list[int]:
 
 
 def _sort(graph: fx.Graph) -> None:
-    """Each node stays where it is, unless an earlier one needs it."""
+    """Each node stays where it is, unless an earlier one needs it. Those that keep their turn never pass each other."""
+    turns = list(filter(keeps_its_turn, graph.nodes))
+    previous = {node: [before] for before, node in itertools.pairwise(turns)}
+
+    def needs(node: fx.Node) -> Iterator[fx.Node]:
+        return iter([*previous.get(node, ()), *node.all_input_nodes])
+
     placed: set[fx.Node] = set()
     order: list[fx.Node] = []
     for root in graph.nodes:
-        path: list[tuple[fx.Node, Iterator[fx.Node]]] = [] if root in placed else [(root, iter(root.all_input_nodes))]
+        path: list[tuple[fx.Node, Iterator[fx.Node]]] = [] if root in placed else [(root, needs(root))]
         placed.add(root)
         while path:
             if needed := next((each for each in path[-1][1] if each not in placed), None):
                 placed.add(needed)
-                path.append((needed, iter(needed.all_input_nodes)))
+                path.append((needed, needs(needed)))
             else:
                 order.append(path.pop()[0])
     for before, node in itertools.pairwise(order):

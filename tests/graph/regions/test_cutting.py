@@ -188,6 +188,18 @@ def test_foreign_nodes_such_as_collectives_keep_their_order_and_are_not_put_off(
     assert order == ["region_call", "opaque", "opaque", "sin", "region_call", "opaque"]
 
 
+@pytest.mark.parametrize("first_needs_the_product", [False, True])
+def test_random_draws_keep_their_order_when_a_region_needs_the_later_one(first_needs_the_product, unsearched):
+    def function(x, w):
+        z = x @ w
+        first = torch.rand_like(z.relu() if first_needs_the_product else x)
+        return z + torch.randn_like(x), first
+
+    module = traced(function, X, W)
+    assert put_in_regions(module).places
+    assert [name for name in names(module.graph.nodes) if "rand" in name] == ["rand_like", "randn_like"]
+
+
 STEPS = [
     lambda a, b, w: a @ w,
     lambda a, b, w: a @ w.T,
