@@ -15,7 +15,7 @@ from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from coda_agent.graph.backend.editing import add_before
-from coda_agent.graph.regions.replacing import refresh_values
+from coda_agent.graph.regions.replacing import full_order, refresh_values
 from coda_agent.primitives.dropout import LEVELS
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -43,13 +43,23 @@ def seed_dropouts(module: fx.GraphModule) -> None:
             result = add_before(last, DROPOUT, x, p, seed)
             if not math.isclose(factor * scale, 1):
                 result = add_before(last, aten.mul.Tensor, result, factor * scale)
-            last.replace_all_uses_with(result)
+            last.replace_all_uses_with(_laid_out_as(last, result))
         # For any other use of the mask. If there is none, this is dead code.
         mask.replace_all_uses_with(_plain_mask(mask, p, seed))
     if masks:
         module.graph.eliminate_dead_code()
         refresh_values(module.graph, old)
         module.recompile()
+
+
+def _laid_out_as(place: fx.Node, result: fx.Node) -> fx.Node:
+    """Our op's result is contiguous, and whatever reads `place` may rely on its strides."""
+    order = full_order(place.meta["val"])
+    if order == sorted(order):
+        return result
+    moved = add_before(place, aten.permute.default, result, order)
+    copy = add_before(place, aten.clone.default, moved, memory_format=torch.contiguous_format)
+    return add_before(place, aten.permute.default, copy, list(map(order.index, sorted(order))))
 
 
 def _rate_and_seed(mask: Any) -> tuple[float, fx.Node] | None:

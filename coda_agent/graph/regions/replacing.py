@@ -57,13 +57,13 @@ def replace(module: fx.GraphModule, calls: Mapping[Place, Emit]) -> None:
     def taken(port: Port) -> fx.Node:
         if not isinstance(value := port.node.meta["val"], Tensor):
             return port.node
-        order = _full_order(value)
+        order = full_order(value)
         node = viewed(port.node, aten.permute.default, sorted(order), order)
         return viewed(node, aten.reshape.default, [formula(value.shape[at]) for at in order], port.shape)
 
     def given(port: Port, node: fx.Node) -> fx.Node:
         value = port.node.meta["val"]
-        order = _full_order(value)
+        order = full_order(value)
         node = viewed(node, aten.view.default, port.shape, [formula(value.shape[at]) for at in order])
         return viewed(node, aten.permute.default, sorted(order), list(map(order.index, sorted(order))))
 
@@ -117,7 +117,7 @@ def _within(base: Tensor, view: Tensor) -> Tensor:
     return base.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
-def _full_order(tensor: Tensor) -> list[int]:
+def full_order(tensor: Tensor) -> list[int]:
     """Its order in memory, with each dimension of size 1 where it stands."""
     order = memory_order(tensor)
     others = iter(order)

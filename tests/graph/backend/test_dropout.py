@@ -60,6 +60,16 @@ def test_a_mask_becomes_ours_only_where_its_distribution_stays(drop, ours):
     assert [node.args[1] for node in nodes if node.target == DROPOUT] == ours
 
 
+def test_the_result_has_the_strides_of_pytorchs_and_its_gradient_has_the_same_mask():
+    def drop(x):
+        return F.dropout(x.permute(1, 2, 0), P)
+
+    x = torch.randn(4, 6, 8, requires_grad=True)
+    output = torch.compile(drop, backend="coda")(x)
+    assert output.stride() == drop(x).stride()
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), x)[0] * x, output.permute(2, 0, 1))
+
+
 @torch.no_grad()
 def test_fallback_random_gives_the_masks_of_eager_pytorch():
     layer, x = Layer(P), rows()
