@@ -266,3 +266,12 @@ def test_both_passes_replay_in_a_cuda_graph(load):
         arguments[0].mul_(0.5)
     graph.replay()
     torch.testing.assert_close(found, gradients(kernel, arguments), rtol=0, atol=0)
+
+
+def test_a_value_at_a_clamps_bound_gets_the_whole_gradient(load):
+    kernel = load(
+        STATEFUL.replace("acc * tile(state)", "acc + clamp(tile(state), 0.0, 1.0)").replace("accumulate", "#")
+    )
+    x, w, state, _ = inputs()
+    arguments = [x, w, state.detach().round().requires_grad_()]
+    assert_same(kernel, lambda x, w, state: x @ w.T + state.clamp(0.0, 1.0), arguments)
