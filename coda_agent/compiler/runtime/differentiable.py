@@ -47,7 +47,8 @@ class Loaded(Kernel):
         return type(self), self._fields
 
     def _run_compiled(self, arguments: Sequence[Any]) -> Any:
-        if any(map(quantization_of, arguments)):  # only an export has an op on a weight's parts
+        # Only an export has an op on a weight's parts. Dynamo cannot ask a symbolic number for an attribute.
+        if any(quantization_of(x) for x in arguments if isinstance(x, Tensor)):
             return super()._run_compiled(arguments)
         return _traced(self._name, True, arguments)
 

@@ -275,3 +275,10 @@ def test_a_value_at_a_clamps_bound_gets_the_whole_gradient(load):
     x, w, state, _ = inputs()
     arguments = [x, w, state.detach().round().requires_grad_()]
     assert_same(kernel, lambda x, w, state: x @ w.T + state.clamp(0.0, 1.0), arguments)
+
+
+def test_a_compiled_call_takes_a_second_float(load):
+    kernel = load(GATED)
+    function = compiled(lambda *arguments: kernel(*arguments), "cpu")
+    for scale in (0.7, 0.3, -2.0):
+        assert_same(function, gated, [*inputs()[:3], scale])
