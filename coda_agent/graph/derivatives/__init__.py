@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
 from coda_agent.compiler.runtime.derivative import Derivative, NoDerivative
 from coda_agent.graph.derivatives.checking import check
 from coda_agent.graph.derivatives.rewriting import candidates, parameters
@@ -40,7 +42,9 @@ def derive(
     formulas = Freedom(tuple(general), {}).formulas
 
     def work() -> Any:
-        found = _thread(os.getpid()).submit(_derived, parse(source), general, values, request, other_dtypes).result()
+        with torch.autograd.set_detect_anomaly(False):  # it holds for all threads, and reads values that a trace lacks
+            job = _thread(os.getpid()).submit(_derived, parse(source), general, values, request, other_dtypes)
+            found = job.result()
         return found if isinstance(found, str) else asdict(found)
 
     if isinstance(fields := remembered("derivatives", (source, formulas, values, request, other_dtypes), work), str):

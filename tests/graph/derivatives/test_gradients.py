@@ -282,3 +282,10 @@ def test_a_compiled_call_takes_a_second_float(load):
     function = compiled(lambda *arguments: kernel(*arguments), "cpu")
     for scale in (0.7, 0.3, -2.0):
         assert_same(function, gated, [*inputs()[:3], scale])
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_a_derivative_is_found_while_anomalies_are_detected(load):
+    with torch.autograd.detect_anomaly():
+        assert_same(load(GATED.replace("total", "summed")), gated, inputs())
+        assert torch.is_anomaly_enabled()
