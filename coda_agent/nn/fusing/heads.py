@@ -35,6 +35,8 @@ class _Call(TorchFunctionMode):
     count: Any
     frees_weights: bool  # before the loss, as FSDP does if the head is a group of its own
     products: list[Product] = field(default_factory=list)
+    # A checkpoint inside the call changes these. It runs the head again after the call, and both runs must agree.
+    saving: Any = field(default_factory=lambda: _saving_hooks())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch._C._nn.linear or kwargs or not all(type(x) in _PLAIN for x in args):
@@ -130,10 +132,14 @@ def _obstacle(head: nn.Module, name: str) -> str:
 def _head_forward(head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling():
         outer.chunk_losses()
-    elif (call := _CALL.get()) is not None and call.head is head:
+    elif (call := _CALL.get()) is not None and call.head is head and call.saving == _saving_hooks():
         with call:
             return type(head).forward(head, *args, **kwargs)
     return type(head).forward(head, *args, **kwargs)
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _without_logits(outputs: Any) -> Any:

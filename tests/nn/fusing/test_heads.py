@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 from coda_agent import nn
 from coda_agent.errors import InputError
@@ -151,3 +152,17 @@ def test_a_write_to_the_heads_input_before_the_loss_is_refused():
     fused.model.norm.register_forward_hook(lambda module, args, out: hidden.append(out))
     with pytest.raises(InputError, match=r"changed in place.*loss=False"):
         fused(**batch())
+
+
+class Checkpointed(NanoGPT):
+    def forward(self, idx):
+        hidden = self.transformer.wte(idx)
+        return checkpoint(lambda x: mean_loss(self.lm_head(x), idx), hidden, use_reentrant=False)
+
+
+def test_a_head_and_its_loss_may_be_checkpointed_together():
+    model, tokens = Checkpointed(), batch()["input_ids"]
+    fused = nn.fuse(copy.deepcopy(model))
+    for each in (model, fused):
+        each(tokens).backward()
+    assert_same({"head": fused.lm_head.weight.grad}, {"head": model.lm_head.weight.grad})
