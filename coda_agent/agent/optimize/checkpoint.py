@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from coda_agent import nn
 from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, PADDED, TRAINING, Mode, first_line
 from coda_agent.errors import InputError
 from coda_agent.graph.backend.explanation import Explanation, explain
+from coda_agent.nn import fusing
 from coda_agent.nn.fusing.finding import joined, parts
 from coda_agent.tasks.importer.kernelbench import Problem
 
@@ -100,7 +100,9 @@ class Checkpoint:
         return functools.partial(model, **self._no_cache)
 
     def with_our_kernels(self, model: Any, library: Path | None) -> Callable[..., Any]:
-        return nn.fuse(model, library=library)
+        """Always through the back end. With no library, `nn.fuse` has other code for some families."""
+        fusing.fuse(model, fusing.checked(model, True, library, None))
+        return model
 
     def _inputs(self, model: Any) -> dict[str, Tensor]:
         generator = torch.Generator(DEVICE).manual_seed(0)

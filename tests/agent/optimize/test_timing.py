@@ -1,12 +1,15 @@
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
 
 from coda_agent.agent.optimize import timing
+from coda_agent.agent.optimize.checkpoint import Checkpoint
 from coda_agent.agent.optimize.subject import INFERENCE, TRAINING, File
 from coda_agent.evaluator.machine import find_machine
 from tests.compiler.runtime.doubles import ScriptedClock
+from tests.nn.models import tiny
 
 
 def test_each_contender_is_timed_on_the_same_weights_and_a_training_step_has_its_backward_pass(problem, monkeypatch):
@@ -32,3 +35,11 @@ def test_each_contender_is_timed_on_the_same_weights_and_a_training_step_has_its
     assert times == [[300, 270, 240], [100, 90, 80]]
     weight = subject.whole().model.up.weight
     assert (seen, weight.grad) == ({(True, True, weight.data_ptr()), (False, False, weight.data_ptr())}, None)
+
+
+def test_a_llama_with_no_library_is_timed_on_the_rewriters_programs(tmp_path, monkeypatch):
+    tiny().config.save_pretrained(tmp_path)
+    subject = Checkpoint(str(tmp_path), (2, 8), None, None)
+    monkeypatch.setattr("coda_agent.nn.fusing.parts.install", install := Mock())
+    model = subject.with_our_kernels(subject.whole().model, None)
+    assert {call.args[0] for call in install.call_args_list} == {*model.layers, model.norm}
