@@ -29,6 +29,7 @@ class Candidate:
     source: str
     author: str
     verdict: Verdict | None = None  # its last word on this device, if it has been judged there
+    timed: bool = False  # on any device
 
     @property
     def is_right(self) -> bool:
@@ -71,6 +72,8 @@ class Contest:
         """An author's program must also beat what the back end does with no library, since it will always be run."""
         if not (one.verdict and one.is_right) or one is self.kept or one is self.rewriters:
             return one.is_right
+        if self.kept and one.timed and not one.verdict.measured:  # its timing did not put it in the library
+            return False
         without = self.listed.found.heaviest
         if not without.source and (one.verdict.speedup or 1) < 1:  # the region is left to Inductor
             return False
@@ -96,10 +99,12 @@ def contest(
     """`rewriting` is the folder of the rewriter's run. The runs under `retrials` only judge others' programs again."""
     task, entry = listed.task, listed.entry
     runs = [(folder, record) for folder, record in runs if record.task.name == task.name]
-    verdicts = dict(_verdicts((record for _, record in runs if _is_of(record, task)), device))
+    records = [record for _, record in runs if _is_of(record, task)]
+    verdicts, turns = dict(_verdicts(records, device)), (turn for record in records for turn in record.turns)
+    timed = {fingerprint(turn.program) for turn in turns if turn.program and turn.outcome and turn.outcome.measured}
 
     def candidate(source: str, author: str) -> Candidate:
-        return Candidate(source.rstrip() + "\n", author, verdicts.get(fingerprint(source)))
+        return Candidate(source.rstrip() + "\n", author, verdicts.get(key := fingerprint(source)), key in timed)
 
     rewriters, others = None, []
     for folder, record in runs:

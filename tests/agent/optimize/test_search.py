@@ -131,6 +131,12 @@ def test_an_estimate_does_not_displace_a_timed_program_but_another_gpu_may(run, 
     assert authors(run()) == {"up": "rewriter", "down": "command"}
 
 
+def test_a_program_that_lost_a_timing_does_not_win_on_an_estimate(run, machine):
+    run(*saying("takes(70)"))
+    machine.device, machine.rewritten = "cpu", {"up": 90, "down": 90}
+    assert authors(run()) == {"up": "rewriter", "down": "rewriter"}
+
+
 def test_a_program_that_was_edited_is_judged_and_replaced_if_it_is_wrong(run):
     paths = by_name(run(), "program")
     Path(paths["up"]).write_text(program("wrong"))
