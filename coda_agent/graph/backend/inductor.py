@@ -44,6 +44,7 @@ def compile_with(
 
     Nothing is visited if AOTAutograd's cache has the result, so `version` must change whenever `visit` would.
     """
+    tag = torch.compiler.config.cache_key_tag  # a backward graph is compiled later, and must have the same
 
     def inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
         if keywords.get("is_inference"):
@@ -52,7 +53,7 @@ def compile_with(
         if not keywords.get("is_backward") and (finish or config.fallback_by_default):
             _detach_views(graph)
         # Our ops hold their programs, so from here on the graph alone is the key to Inductor's cache.
-        with config.patch(custom_partitioner_fn=None):
+        with config.patch(custom_partitioner_fn=None), torch.compiler.config.patch(cache_key_tag=tag):
             return (finish or _finish)(graph, inputs, **keywords)
 
     patches = SETTINGS | _patches(example_inputs, settings, finish)

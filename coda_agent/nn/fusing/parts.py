@@ -21,6 +21,7 @@ from torch._C._dynamo.guards import dict_version
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 
 from coda_agent.graph.backend import compile_graph
+from coda_agent.graph.backend.donating import saved_tensors_kept
 from coda_agent.nn import standins
 from coda_agent.nn.fusing import caches, finding, obstacles, outer
 from coda_agent.nn.fusing.options import OPTIONS, Options, backend_options, options_of, set_options
@@ -143,7 +144,8 @@ def _compiled(name: str, options: Options) -> Callable[..., Any]:
 
     def backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         obstacles.refuse_patched(graph_module)
-        return compile_graph(graph_module, example_inputs, options=backend_options(options.library))
+        with saved_tensors_kept():
+            return compile_graph(graph_module, example_inputs, options=backend_options(options.library))
 
     # Dynamo keeps graphs with the code object, and remembers by its name which sizes have varied.
     call.__code__ = call.__code__.replace(co_name=f"{name}_{abs(options.kind):x}")

@@ -12,8 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama as llama
 
 from coda_agent import nn
+from coda_agent.graph.backend import compile_graph
 from coda_agent.graph.library import Library
 from coda_agent.nn.fusing import parts
+from coda_agent.nn.fusing.options import Options
 from tests.nn.comparing import assert_same, error
 from tests.nn.models import (
     assert_trains_alike,
@@ -230,3 +232,17 @@ def test_a_global_hook_or_mode_is_named_and_honoured(context):
     with context(), pytest.warns(UserWarning, match="runs unfused: (a global module hook|the mode)"):
         assert_trains_alike(model, fused, batch())
     assert linear_flops(fused) == 0
+
+
+@pytest.mark.filterwarnings("ignore:on a CPU")
+def test_a_graph_can_be_retained_after_an_ordinary_step(monkeypatch):
+    monkeypatch.setattr(parts, "compile_graph", compile_graph)
+    monkeypatch.setattr(parts, "_GRAPHS", {})
+    part = torch.nn.Sequential(torch.nn.Softmax(-1), torch.nn.Softmax(0), torch.nn.LayerNorm(8))
+    parts.install(part, "part", Options(False, None))
+    x = torch.randn(4, 8, requires_grad=True)
+    (expected,) = torch.autograd.grad(part(x)[0, 0], x)
+    output = part(x)[0, 0]
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(output, x, retain_graph=True)[0], expected)
+    assert parts._GRAPHS
