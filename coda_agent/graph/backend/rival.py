@@ -18,13 +18,11 @@ from coda_agent.compiler.estimate import Estimate
 from coda_agent.compiler.estimate.chip import H200
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.errors import CodaError
-from coda_agent.graph.regions.kinds import is_view
+from coda_agent.graph.regions.kinds import PRODUCTS, is_view, name_of
 from coda_agent.primitives import parse, verify
 
-aten = torch.ops.aten
 BURST, ROUNDS, REPLAYS = 0.008, 6, 20
 MOST_BYTES = 96 << 20  # that are read and written to time the traffic. It is twice the L2 cache
-_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _BARE = "def kernel(a, b):\n    with gemm(a, b) as acc:\n        out = store(acc)\n    return out\n"
 _TYPICAL_SIZE = 1024  # stands in for one that depends on data
 
@@ -48,8 +46,8 @@ def estimates(nodes: Collection[fx.Node]) -> dict[fx.Node, float]:
     times = {node: moved / H200.bandwidth for node, moved in _traffic(nodes).items()}
     for node in filter(_is_heavy, nodes):
         arguments, keywords, value = tree_map(example, (*_values(node), node.meta["val"]))
-        if node.target in _PRODUCTS:
-            times[node] = _product_us(*((x.shape, x.stride(), x.dtype) for x in arguments[-2:]))
+        if matrices := _operands([node]):
+            times[node] = _product_us(*((x.shape, x.stride(), x.dtype) for x in matrices[0]))
         else:
             count = flop_registry[node.target.overloadpacket]  # type: ignore[union-attr]
             times[node] = count(*arguments, **keywords, out_val=value) / H200.sustained_flops
@@ -81,7 +79,10 @@ def ratio(ours: Run, nodes: Collection[fx.Node], device: torch.device) -> float:
 
 
 def _operands(nodes: Collection[fx.Node]) -> list[tuple[Tensor, Tensor]]:
-    return [tree_map(example, _values(node)[0][-2:]) for node in nodes if node.target in _PRODUCTS]
+    """A batch that shares its right operand is one product."""
+    pairs = [tree_map(example, _values(node)[0][-2:]) for node in nodes if name_of(node) in PRODUCTS]
+    plain = [(left, right) for left, right in pairs if right.ndim == 2]
+    return plain + [(left.flatten(0, 1), right[0]) for left, right in pairs if right.ndim == 3 and not right.stride(0)]
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from coda_agent.graph.backend.remembering import Record
 from coda_agent.graph.regions import cut, programs
 from tests.compiler.runtime.doubles import ScriptedClock
 from tests.graph.backend.models import Layer, rows
+from tests.graph.regions.graphs import traced
 
 TOKENS, WIDTH = 4096, 1024
 
@@ -66,3 +67,8 @@ def test_the_rival_is_the_products_and_one_pass_over_what_lies_between(place, mo
     monkeypatch.setattr(torch.Tensor, "neg_", lambda _: clock.spend(2))
     # The pass reads the product and the residual, and writes their sum: 6 bytes an element, of which 2 are timed.
     assert rival.ratio(lambda: clock.spend(8), place.nodes, torch.device("cpu")) == pytest.approx(8 / (10 + 3 * 2))
+
+
+def test_a_batch_with_one_weight_counts_as_a_product():
+    module = traced(lambda x, w: torch.bmm(x, w.expand(3, -1, -1)), torch.ones(3, 5, 16), torch.ones(16, 8))
+    assert rival.flops(module.graph.nodes) == 2 * 3 * 5 * 16 * 8
