@@ -57,9 +57,19 @@ def check(region: Region, source: str, device: torch.device | str, sizes: Sizes 
     found = remembered("checks", (key, sizes), trials)
     if isinstance(found, str):
         return found
+
+    def tried(trial: _Trial, seed: int, on: torch.device) -> Any:
+        work = functools.partial(_described_fault, region, source, trial, seed, on, sizes)
+        return remembered("checks", (key, trial, seed), work)
+
     for seed, trial in enumerate(itertools.starmap(_Trial, found)):
-        work = functools.partial(_fault_anywhere, region, source, trial, seed, device, sizes)
-        if fault := remembered("checks", (key, trial, seed), work):
+        try:
+            fault = tried(trial, seed, device)
+        except torch.OutOfMemoryError:
+            fault = None
+        if fault is None:  # a model left the GPU no room for weights in fp64, so only the algebra is compared
+            fault = tried(_Trial(trial.sizes, trial.scale or 1.0), seed, torch.device("cpu"))
+        if fault:
             return str(fault)
     return None
 
@@ -118,17 +128,9 @@ def _marks(program: Program) -> set[int]:
     return {math.ceil(max(number, 1 / number)) for number in numbers if number} - {1} or ({2} if counting else set())
 
 
-def _fault_anywhere(region: Region, source: str, trial: _Trial, seed: int, device: torch.device, real: Sizes) -> str:
-    """A model may leave a GPU no room for weights in fp64. The algebra is then compared on the CPU."""
+def _described_fault(region: Region, source: str, trial: _Trial, seed: int, device: torch.device, real: Sizes) -> str:
     try:
-        try:
-            fault = _fault(region, parse(source), trial, seed, device, real)
-        except torch.OutOfMemoryError:
-            fault = None
-        if fault is None:
-            fault = _fault(
-                region, parse(source), _Trial(trial.sizes, trial.scale or 1.0), seed, torch.device("cpu"), real
-            )
+        fault = _fault(region, parse(source), trial, seed, device, real)
     except (ProgramError, InputError, CompilerError, IndexError) as error:
         fault = str(error)
     at = ", ".join(f"{name}={size}" for name, size in trial.sizes.items())

@@ -92,3 +92,15 @@ def test_on_a_gpu_the_kernels_for_the_real_sizes_pass_at_few_rows():
     region = only_region(normed, normal(5, 512, dtype=torch.bfloat16), normal(512, 1024, dtype=torch.bfloat16))
     assert check(region, RIGHT, "cuda", {"M": 16384}) is None
     assert check(region, RIGHT.replace("store(acc", "store((cast(acc + 64, bf16) - 64)"), "cuda", {"M": 16384})
+
+
+def test_kernels_that_had_no_room_to_run_are_checked_the_next_time(region, monkeypatch, tmp_path):
+    def no_room(*_, **__):
+        raise torch.OutOfMemoryError
+
+    source = RIGHT.replace("store(acc", "store((cast(acc + 128, bf16) - 128)")
+    monkeypatch.setattr(remembering, "code_digest", lambda: str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(checking, "lower", no_room)
+        assert check(region, source, "cpu") is None
+    assert "more error than rounding explains" in (check(region, source, "cpu") or "it passed")
