@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 import torch
 from torch._functorch._aot_autograd import graph_compile
+
+compiler_settings: Any = torch.compiler.config
 
 
 @contextmanager
@@ -17,6 +20,6 @@ def saved_tensors_kept() -> Iterator[None]:
     """
     with (
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} saved tensors kept"),
+        compiler_settings.patch(cache_key_tag=f"{compiler_settings.cache_key_tag} saved tensors kept"),
     ):
         yield

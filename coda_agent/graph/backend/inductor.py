@@ -14,6 +14,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherPass, register_graph_pattern
 from torch._inductor.virtualized import V
 
+from coda_agent.graph.backend.donating import compiler_settings
 from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, seed_dropouts
 from coda_agent.graph.regions.kinds import is_view
 from coda_agent.graph.saving import partition
@@ -44,7 +45,7 @@ def compile_with(
 
     Nothing is visited if AOTAutograd's cache has the result, so `version` must change whenever `visit` would.
     """
-    tag = torch.compiler.config.cache_key_tag  # a backward graph is compiled later, and must have the same
+    tag = compiler_settings.cache_key_tag  # a backward graph is compiled later, and must have the same
 
     def inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
         if keywords.get("is_inference"):
@@ -53,7 +54,7 @@ def compile_with(
         if not keywords.get("is_backward") and (finish or config.fallback_by_default):
             _detach_views(graph)
         # Our ops hold their programs, so from here on the graph alone is the key to Inductor's cache.
-        with config.patch(custom_partitioner_fn=None), torch.compiler.config.patch(cache_key_tag=tag):
+        with config.patch(custom_partitioner_fn=None), compiler_settings.patch(cache_key_tag=tag):
             return (finish or _finish)(graph, inputs, **keywords)
 
     patches = SETTINGS | _patches(example_inputs, settings, finish)
