@@ -63,6 +63,8 @@ class _Compiler:
         return compile_graph(graph_module, example_inputs, options=self.options, finish=self._finish)
 
     def _finish(self, graph_module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
+        for node in graph_module.graph.nodes:  # our partitioner has obeyed these tags, and theirs must not
+            node.meta.pop("recompute", None)
         return make_boxed_func(self.theirs(graph_module, list(example_inputs)))
 
 
