@@ -340,3 +340,19 @@ class Attending(nn.Module):
 def test_attention_is_imported_with_a_notice_of_the_scores_that_a_program_must_write(module, inputs):
     (notice,) = [notice for notice in from_module(module, inputs).notices if "attention" in notice]
     assert "all 21,000 scores" in notice
+
+
+def test_each_problem_imports_the_files_beside_it(tmp_path):
+    problem = """
+import torch
+from its_layers import activation
+class Model(torch.nn.Module):
+    def forward(self, x, w): return activation(x @ w)
+def get_inputs(): return [torch.randn(8, 16), torch.randn(16, 24)]
+def get_init_inputs(): return []
+"""
+    for name in ("relu", "tanh"):
+        (folder := tmp_path / name).mkdir()
+        (folder / "its_layers.py").write_text(f"from torch import {name} as activation")
+        (folder / "problem.py").write_text(problem)
+        assert f"{name}(" in from_kernelbench(folder / "problem.py").task.text

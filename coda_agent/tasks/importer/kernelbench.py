@@ -24,6 +24,7 @@ _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _MAX_REAL_ELEMENTS = 2**20
 _NUMBERS = itertools.count()
+_ADDED: dict[Path, set[str]] = {}  # the folder that we put on `sys.path`, and the modules that were loaded by then
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ def read_problem(path: Path, *, whole: bool = False) -> Problem:
     source = read_text(path)
     module = ModuleType(f"problem_{next(_NUMBERS)}")
     sys.modules[module.__name__], module.__file__ = module, str(path)  # Dynamo and dataclasses look for it there
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # it may import the files beside it
+    _import_from(path.resolve().parent)
     scope = vars(module)
     with blamed_on(path), nullcontext() if whole else _LargeOnMeta(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
@@ -59,6 +59,20 @@ def read_problem(path: Path, *, whole: bool = False) -> Problem:
         if not isinstance(model := scope["Model"](*args, **kwargs), torch.nn.Module):
             raise InputError(f"`Model` must make a torch.nn.Module, but made a {type(model).__name__}")
         return Problem(model, *_arguments(model.forward, scope["get_inputs"]()))
+
+
+def _import_from(folder: Path) -> None:
+    """A problem may import the files beside it. Those beside the last one are forgotten, as they may share names."""
+    if _ADDED:
+        last, before = _ADDED.popitem()
+        sys.path[:] = [entry for entry in sys.path if entry != str(last)]
+        for name in sys.modules.keys() - before:
+            file, top = Path(getattr(sys.modules[name], "__file__", None) or ""), last / name.partition(".")[0]
+            if file == top.with_suffix(".py") or file.is_relative_to(top):
+                del sys.modules[name]
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _ADDED[folder] = set(sys.modules)
 
 
 def _arguments(function: Callable[..., Any], values: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
