@@ -153,12 +153,13 @@ print(json.dumps({
 
 
 @pytest.mark.slow
-def test_a_new_process_finds_the_back_end_and_runs_a_cached_graph(pytestconfig):
-    layer = Layer()
-    step(torch.compile(layer, backend="coda"), layer, rows(7))
-    done = subprocess.run([sys.executable, "-c", PROCESS], capture_output=True, text=True, cwd=pytestconfig.rootpath)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout.splitlines()[-1]) == {"hits": 2, "ops": 2, "said": 1, "imported": []}
+def test_a_new_process_finds_the_back_end_and_runs_a_cached_graph(pytestconfig, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    for hits in (0, 2):
+        command = [sys.executable, "-c", PROCESS]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout.splitlines()[-1]) == {"hits": hits, "ops": 2, "said": 1, "imported": []}
 
 
 @pytest.mark.gpu
