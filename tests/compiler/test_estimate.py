@@ -66,12 +66,12 @@ def test_a_map_costs_what_its_table_says(monkeypatch):
     assert estimate_us(*product("store(relu(acc))", k=512)) > 2 * before
 
 
-@pytest.mark.parametrize("trouble", [{"spill_bytes": 2000}, {"code_bytes": 400_000}], ids=["spills", "long code"])
+@pytest.mark.parametrize("trouble", [{"spill_bytes": 9000}, {"code_bytes": 400_000}], ids=["spills", "long code"])
 def test_what_ptxas_reports_counts(trouble):
     program, arguments = product("store(softplus(acc))", k=1024)
     lowered, reports = Sketch(program, arguments).lowered(), (NO_SPILLS, replace(NO_SPILLS, **trouble))
     (fine,), (troubled,) = (Estimate.of(lowered, arguments, [used]).times() for used in reports)
-    assert total(troubled) > 1.05 * total(fine) and not fine.get("spills")
+    assert total(troubled) > 1.5 * total(fine) and not fine.get("spills")
     assert (max(troubled, key=troubled.get) == "spills") == ("spill_bytes" in trouble)
 
 

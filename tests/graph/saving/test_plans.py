@@ -19,7 +19,7 @@ def fused(function, sources):
     def emit(region, graph, nodes):
         def run(*arguments):
             if is_fake(arguments[0]):
-                return region(*arguments)
+                return [x.contiguous() for x in region(*arguments)]
             program = verify(parse(programs(region)[0]), arguments)
             found = meaning(program, arguments, rounded=True, dtype=torch.float32)
             return [x.to(output.dtype).contiguous() for x, output in zip(found, program.outputs, strict=True)]
