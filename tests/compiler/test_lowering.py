@@ -26,6 +26,7 @@ def drafted(source, arguments, target=H100, backend=None):
     return lower_with(program, arguments, target, dict(enumerate(plans)))
 
 
+@pytest.mark.slow
 def test_the_flagship_compiles_to_two_hopper_launches_that_fit():
     task = load_task("residual_norm_swiglu")
     arguments = meta_arguments(task, task.shapes[0])

@@ -18,6 +18,7 @@ REDUCING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_in_a_width_2048_block_a_kernel_is_one_hopper_launch_that_neither_spills_nor_serializes_wgmma(name):
     task = load_task(name)

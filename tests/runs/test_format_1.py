@@ -33,6 +33,7 @@ def test_it_is_scored_and_reported(cli, tmp_path):
     assert "The bias is added, not subtracted." in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_real_evaluator_reproduces_it(cli, tmp_path):
     status, out, _ = cli("replay", shutil.copytree(RUN, tmp_path / "moved"), "--trust", "--json")
     (run,) = json.loads(out)["runs"]
