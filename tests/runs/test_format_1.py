@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from coda_agent.runs import read_record
 
 RUN = Path(__file__).parent / "fixtures" / "format-1"
