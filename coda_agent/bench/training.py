@@ -39,8 +39,7 @@ Loss = Callable[[Tensor], Tensor]
 
 def measure(machine: Machine) -> Tables:
     names = [name for name in _CONTENDERS if name != "liger" or find_spec("liger_kernel")]
-    # A model of one layer has every kernel. One of none reaches the loss sooner, and so shares the work.
-    fill_caches([partial(_compile, name, layers, machine.device) for layers in (1, 0) for name in names])
+    fill_caches([partial(_compile, name, machine.device) for name in names])
     with machine.lock.exclusive():
         model, tokens = _llama(LAYERS, machine.device)
         losses = {name: partial(_CONTENDERS[name](sharing_parameters(model)), tokens) for name in names}
@@ -71,10 +70,10 @@ def _llama(layers: int, device: torch.device) -> tuple[Any, Tensor]:
         return model, torch.randint(config.vocab_size, (SEQUENCES, LENGTH))
 
 
-def _compile(name: str, layers: int, device: torch.device) -> None:
+def _compile(name: str, device: torch.device) -> None:
     lock = DeviceLock.of(device)
     with lock.exclusive():
-        model, tokens = _llama(layers, device)
+        model, tokens = _llama(1, device)  # one layer has every kernel
     if name != "ours":
         lend_while_compiling(lock)
     # Our tuner takes the lock itself. Only this thread can lend it, so the backward pass must compile here too.
