@@ -39,3 +39,8 @@ class ProgramError(CodaError):
 
 class GuardError(ProgramError, ValueError):
     """A call's sizes or scalars are not ones that the program is known to be right for."""
+
+
+def one_line(error: BaseException) -> str:
+    """Any error's type, and the first line of its message."""
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]

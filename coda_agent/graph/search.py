@@ -78,8 +78,10 @@ class _Plans:
             earlier, variants = variants, []
             for rules in earlier:
                 before, after = self.rewritten(rules, True), self.rewritten((*rules, rule), True)
-                variants += [rules] * rule.optional
-                variants += [(*rules, rule)] * (not rule.optional or after.outputs != before.outputs)
+                if rule.optional:
+                    variants.append(rules)
+                if not rule.optional or after.outputs != before.outputs:
+                    variants.append((*rules, rule))
         costs = {}
         for recipe in (Recipe(frozenset(RULES).difference(rules)) for rules in variants):
             with suppress(CannotRewrite):
@@ -114,14 +116,16 @@ def programs(
     def is_narrow(width: int, whole_row: bool) -> bool:
         return width <= MAX_SPAN and not (whole_row and variables.formula_of(width).free_symbols)
 
-    plans, texts = _Plans(graph, is_narrow), dict[int, str]()
+    plans = _Plans(graph, is_narrow)
+
+    @functools.cache
+    def text(found: Plan) -> str:
+        return _verified(found, variables, described, examples)
 
     def printed(recipes: Iterable[Recipe]) -> Iterator[tuple[Recipe, str]]:
         for recipe in recipes:
             try:
-                if id(found := plans.of(recipe)) not in texts:
-                    texts[id(found)] = _verified(found, variables, described, examples)
-                yield recipe, texts[id(found)]
+                yield recipe, text(plans.of(recipe))
             except CannotRewrite as error:
                 failures.append(error)
 

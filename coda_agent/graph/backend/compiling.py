@@ -9,8 +9,9 @@ from typing import Any
 from torch import fx
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
+from coda_agent.errors import one_line
 from coda_agent.graph.backend import inductor
-from coda_agent.graph.backend.deciding import Decider, Program, describe
+from coda_agent.graph.backend.deciding import Decider, Program
 from coda_agent.graph.backend.floats import steady_floats_fixed
 from coda_agent.graph.backend.inductor import Pass
 from coda_agent.graph.backend.matching import Watch
@@ -55,7 +56,7 @@ def compile_graph(
         raise
     except Exception as error:  # if it is none of ours, it is raised again here
         run = inductor.compile_plainly(graph_module, example_inputs, given.settings, finish)
-        warnings.warn(f"a graph is left unfused, since coda-agent failed on it ({describe(error)})", stacklevel=1)
+        warnings.warn(f"a graph is left unfused, since coda-agent failed on it ({one_line(error)})", stacklevel=1)
         return run
     for message in decider.warnings:
         warnings.warn(message, stacklevel=1)

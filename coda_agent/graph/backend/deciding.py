@@ -14,15 +14,14 @@ from coda_agent.compiler.runtime import choices
 from coda_agent.compiler.runtime.tuning import LEAST_FLOPS
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache
-from coda_agent.errors import CodaError, GuardError
+from coda_agent.errors import CodaError, GuardError, one_line
 from coda_agent.graph.backend import precompiling, rival
 from coda_agent.graph.backend.op import kernel_of, outputs_of
 from coda_agent.graph.backend.origins import listed, modules_of
-from coda_agent.graph.library import REWRITER, Library
+from coda_agent.graph.library import REWRITER, Entry, Library
 from coda_agent.graph.regions import Place, check, programs
 from coda_agent.graph.regions.remembering import outside_any_trace
 from coda_agent.primitives import parse, verify
-from coda_agent.primitives.verifier import check_assertions
 
 Program = tuple[str, str | None]  # its source and its guards
 # A region is left alone if it takes this many times as long as its rival, whose time is the least that it could be.
@@ -66,14 +65,15 @@ class Decider:
                 with outside_any_trace():
                     self._decided[key] = self._decide(place)
             except Exception as error:
-                self._decided[key] = self._failed(place, f"coda-agent failed on it ({describe(error)})")
+                self._decided[key] = self._failed(place, f"coda-agent failed on it ({one_line(error)})")
         return self._decided[key]
 
     def _decide(self, place: Place) -> Decision:
         arguments = place.region.examples(place.sizes)
         dynamic = any(not isinstance(size, int) for port in place.arguments for size in port.shape)
-        kept = self._from_library(place, dynamic)
-        from_library = bool(kept and _admits(kept[0], arguments))
+        entry = self.library.entry(place.region) if self.library else None
+        kept = self._from_library(place, entry, dynamic) if entry else []
+        from_library = bool(entry and kept and _admits(entry, arguments))
         faults, written = [], list[Program]()
         for source in programs(place.region) if dynamic or not from_library else ():
             if not (fault := self._fault(place, source, place.sizes)):
@@ -83,23 +83,21 @@ class Decider:
         if not (from_library or written):
             return self._failed(place, f"its program fails its check: {faults[0]}")
         (program,) = kept if from_library else written
-        entry = self.library.entry(place.region) if self.library and from_library else None
-        if _device(place).type == "cuda" and not self.wins(place, program, bool(entry and entry.author != REWRITER)):
+        authored = bool(entry and from_library and entry.author != REWRITER)
+        if _device(place).type == "cuda" and not self.wins(place, program, authored):
             return Decision((), reason=_SLOWER)
         return Decision((*kept, *written), program[0])
 
-    def _from_library(self, place: Place, dynamic: bool) -> list[Program]:
+    def _from_library(self, place: Place, entry: Entry, dynamic: bool) -> list[Program]:
         """Guards that fail at the traced sizes may yet hold at others, if those are dynamic."""
-        if not (self.library and (entry := self.library.entry(place.region)) and entry.source):
-            return []
-        program = entry.source, entry.guards
-        sizes = place.sizes if _admits(program, place.region.examples(place.sizes)) else None
-        if sizes is None and not (dynamic and _admits(program, place.region.examples())):
+        assert entry.source
+        sizes = place.sizes if _admits(entry, place.region.examples(place.sizes)) else None
+        if sizes is None and not (dynamic and _admits(entry, place.region.examples())):
             return []
         if fault := self._fault(place, entry.source, sizes or place.region.sizes):
             self._warn(place, f"does not use the library's program {entry.name}, which fails its check: {fault}")
             return []
-        return [program]
+        return [(entry.source, entry.guards)]
 
     def _fault(self, place: Place, source: str, sizes: Mapping[str, int]) -> str | None:
         return check(place.region, source, _device(place), sizes) if self.runs_kernels else None
@@ -150,13 +148,12 @@ def _timed(place: Place, program: Program) -> float:
         return rival.ratio(lambda: outputs_of(kernel, arguments, False), place.nodes, device)
 
 
-def _admits(program: Program, arguments: Sequence[Any]) -> bool:
+def _admits(entry: Entry, arguments: Sequence[Any]) -> bool:
     """Whether its guards hold, with the `assert` lines of its own. Any other fault is for the check to report."""
-    source, guards = program
+    if not entry.admits(arguments):
+        return False
     try:
-        if guards:
-            check_assertions(parse(guards), arguments)
-        verify(parse(source), arguments)
+        verify(parse(entry.source or ""), arguments)
     except CodaError as error:
         return not isinstance(error, GuardError)
     return True
@@ -164,7 +161,3 @@ def _admits(program: Program, arguments: Sequence[Any]) -> bool:
 
 def _device(place: Place) -> torch.device:
     return place.outputs[0].node.meta["val"].device
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from coda_agent.graph.backend.editing import add_before
+from coda_agent.graph.regions.editing import add_before
 from coda_agent.graph.regions.replacing import full_order, refresh_values
 from coda_agent.primitives.dropout import LEVELS
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import flop_registry
 
 from coda_agent.compiler.estimate import Estimate
 from coda_agent.compiler.estimate.chip import H200
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.errors import CodaError
-from coda_agent.graph.regions.kinds import PRODUCTS, is_view, name_of
+from coda_agent.graph.regions.editing import values_given
+from coda_agent.graph.regions.kinds import PRODUCTS, is_view, name_of, operands, tensors_of
 from coda_agent.primitives import parse, verify
 
 BURST, ROUNDS, REPLAYS = 0.008, 6, 20
@@ -45,7 +46,7 @@ def estimates(nodes: Collection[fx.Node]) -> dict[fx.Node, float]:
     """Each node's share of the time, in microseconds on an H200."""
     times = {node: moved / H200.bandwidth for node, moved in _traffic(nodes).items()}
     for node in filter(_is_heavy, nodes):
-        arguments, keywords, value = tree_map(example, (*_values(node), node.meta["val"]))
+        arguments, keywords, value = tree_map(example, (*values_given(node), node.meta["val"]))
         if matrices := _operands([node]):
             times[node] = _product_us(*((x.shape, x.stride(), x.dtype) for x in matrices[0]))
         else:
@@ -62,14 +63,14 @@ def flops(nodes: Collection[fx.Node]) -> int:
 def ratio(ours: Run, nodes: Collection[fx.Node], device: torch.device) -> float:
     """The time of `ours` over that of the nodes, side by side on this GPU."""
     generator = torch.Generator(device)  # zeros would draw less power, and so run faster
-    operands = [
+    pairs = [
         [torch.empty_like(x, device=device).normal_(generator=generator) for x in pair] for pair in _operands(nodes)
     ]
     moved = sum(_traffic(nodes).values())
     passed = torch.zeros(max(1, min(moved // 2, MOST_BYTES) // 4), device=device)
 
     def products() -> None:
-        for left, right in operands:
+        for left, right in pairs:
             torch.mm(left, right)
 
     timings = race(
@@ -80,15 +81,15 @@ def ratio(ours: Run, nodes: Collection[fx.Node], device: torch.device) -> float:
 
 def _operands(nodes: Collection[fx.Node]) -> list[tuple[Tensor, Tensor]]:
     """A batch that shares its right operand is one product."""
-    pairs = [tree_map(example, _values(node)[0][-2:]) for node in nodes if name_of(node) in PRODUCTS]
+    pairs = [[example(x.meta["val"]) for x in operands(node)] for node in nodes if name_of(node) in PRODUCTS]
     plain = [(left, right) for left, right in pairs if right.ndim == 2]
     return plain + [(left.flatten(0, 1), right[0]) for left, right in pairs if right.ndim == 3 and not right.stride(0)]
 
 
 @functools.cache
-def _product_us(*operands: tuple[Any, Any, torch.dtype]) -> float:
+def _product_us(*layouts: tuple[Any, Any, torch.dtype]) -> float:
     """Our own kernel stands for cuBLAS, so that the estimate errs alike on both sides."""
-    matrices = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in operands]
+    matrices = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in layouts]
     try:
         return program_us(_BARE, matrices)
     except CodaError:  # of a dtype that we lack, say
@@ -109,10 +110,6 @@ def _traffic(nodes: Collection[fx.Node]) -> dict[fx.Node, int]:
     return moved
 
 
-def _values(node: fx.Node) -> Any:
-    return fx.map_arg((tuple(node.args), dict(node.kwargs)), lambda argument: argument.meta.get("val"))
-
-
 def _is_heavy(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in flop_registry
 
@@ -127,5 +124,4 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _bytes(node: fx.Node) -> int:
-    tensors = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
-    return sum(math.prod(map(example, x.shape)) * x.itemsize for x in tensors)
+    return sum(math.prod(map(example, x.shape)) * x.itemsize for x in tensors_of(node))

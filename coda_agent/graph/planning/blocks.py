@@ -63,7 +63,7 @@ def _through_routes(node: Node) -> tuple[Node, ...]:
     return node.args if isinstance(node, View | Routed) else ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     graph: Graph
     blocks: list[Block]

@@ -3,17 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from coda_agent.graph.regions.editing import fake_value
 from coda_agent.graph.regions.extraction import Place, Port
 from coda_agent.graph.regions.kinds import (
     PRODUCTS,
@@ -98,19 +97,19 @@ def refresh_values(graph: fx.Graph, old: Collection[fx.Node]) -> None:
 
     AOTAutograd tells aliases by those values' storages. If it missed one, a backward pass could overwrite an output.
     """
-    fake_mode = detect_fake_mode([tensor for node in graph.nodes for tensor in tensors_of(node)])
+    beside = next((tensor for node in graph.nodes for tensor in tensors_of(node)), None)
     fresh = {node for node in graph.nodes if node not in old}
-    with fake_mode or nullcontext(), enable_python_dispatcher():
-        for node in graph.nodes:
-            if is_view(node) and node.args[0] in fresh:
-                fresh.add(node)
-            elif node in old or "val" in node.meta:
-                continue
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-            if node.meta.get("unbacked_bindings"):  # running it again would give its sizes new symbols
-                node.meta["val"] = tree_map_only(Tensor, functools.partial(_within, args[0]), node.meta["val"])
-            else:
-                node.meta["val"] = node.target(*args, **kwargs)
+    for node in graph.nodes:
+        if is_view(node) and node.args[0] in fresh:
+            fresh.add(node)
+        elif node in old or "val" in node.meta:
+            continue
+        if node.meta.get("unbacked_bindings"):  # running it again would give its sizes new symbols
+            within = functools.partial(_within, node.args[0].meta["val"])
+            with enable_python_dispatcher():
+                node.meta["val"] = tree_map_only(Tensor, within, node.meta["val"])
+        else:
+            node.meta["val"] = fake_value(node, beside)
 
 
 def _within(base: Tensor, view: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 
-from coda_agent.errors import MachineError
+from coda_agent.errors import MachineError, one_line
 from coda_agent.graph import search
 from coda_agent.graph.nodes import CannotRewrite, interning
 from coda_agent.graph.regions.region import Region
@@ -46,7 +46,7 @@ def refusing() -> Iterator[None]:
     except (CannotRewrite, MachineError):
         raise
     except Exception as error:
-        raise CannotRewrite(f"the rewriter failed on it ({type(error).__name__}: {error})") from error
+        raise CannotRewrite(f"the rewriter failed on it ({one_line(error)})") from error
 
 
 def _searched(region: Region) -> list[str]:

@@ -7,12 +7,10 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-import coda_agent.primitives.dropout  # noqa: F401 (it registers the op)
+from coda_agent.graph.regions import kinds
+from coda_agent.graph.regions.kinds import CASTS, PRODUCTS, name_of
 
 aten = torch.ops.aten
-
-PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
-CASTS = {aten._to_copy, aten.clone, torch.ops.prims.convert_element_type}
 
 
 def reached(starts: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
@@ -56,17 +54,16 @@ def rank(node: fx.Node) -> int:
     return sum(not isinstance(n, int) or n != 1 for n in value.shape) if isinstance(value, torch.Tensor) else 0
 
 
-def packet(node: fx.Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
+def is_product(node: fx.Node) -> bool:
+    return name_of(node) in (*PRODUCTS, "baddbmm")
 
 
 def is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return packet(node) is aten._unsafe_view or getattr(node.target, "is_view", False)
+    """One of several results counts only if they are views."""
+    return is_view(node.all_input_nodes[0]) if node.target is operator.getitem else kinds.is_view(node)
 
 
 def is_map(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
     plain = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    return plain or packet(node) in CASTS or packet(node) is torch.ops.coda_agent.dropout
+    return plain or name_of(node) in (*CASTS, "dropout")

@@ -8,14 +8,13 @@ from torch._functorch.partitioners import _size_of
 from torch.utils.checkpoint import CheckpointPolicy
 
 from coda_agent.graph.saving.joint import (
-    PRODUCTS,
     ancestors,
     aten,
     full_arguments,
     gradients,
     is_map,
+    is_product,
     is_view,
-    packet,
     rank,
     reached,
     views_down_from,
@@ -69,7 +68,7 @@ def _uses(graph: fx.Graph, backward: set[fx.Node]) -> Uses:
         views = [view for argument in arguments for view in views_down_from(argument)]
         if node in backward and is_map(node):
             uses.read.update(set(arguments).intersection(full_arguments(node)))
-        elif node in backward and packet(node) in PRODUCTS:
+        elif node in backward and is_product(node):
             uses.operands.update(views)
         elif node.op != "output" and (node in backward or node in tagged):
             uses.fixed.update(views)

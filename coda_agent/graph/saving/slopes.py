@@ -11,11 +11,13 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from coda_agent.graph.saving.joint import CASTS, PRODUCTS, ancestors, aten, full_arguments, gradients, packet, reached
+from coda_agent.graph.regions.editing import add_before
+from coda_agent.graph.regions.kinds import CASTS, name_of
+from coda_agent.graph.saving.joint import ancestors, aten, full_arguments, gradients, is_product, reached
 
 DEEPEST = 2048  # of a product. A deeper one hides a derivative's instructions, and then `f(x)` need not be saved too
-_CURVES = {aten.tanh, aten.erf, aten.exp, aten.sigmoid, aten.gelu, aten.silu}
-_LINEAR = {aten.add, aten.sub, aten.mul, aten.neg, *CASTS}
+_CURVES = {"tanh", "erf", "exp", "sigmoid", "gelu", "silu"}
+_LINEAR = {"add", "sub", "mul", "neg", *CASTS}
 
 
 def hoist_slopes(graph: fx.Graph, results: list[fx.Node]) -> list[fx.Node]:
@@ -38,7 +40,7 @@ def hoist_slopes(graph: fx.Graph, results: list[fx.Node]) -> list[fx.Node]:
 
 def _is_shallow(node: fx.Node) -> bool:
     """In fp16 a slope may overflow or vanish where its product with the gradient would not."""
-    if packet(node) not in PRODUCTS or node.meta["val"].dtype == torch.float16:
+    if not is_product(node) or node.meta["val"].dtype == torch.float16:
         return False
     depth = node.all_input_nodes[-1].meta["val"].shape[-2]
     return isinstance(depth, int) and depth <= DEEPEST
@@ -57,32 +59,32 @@ def _functions_of(x: fx.Node, forward: set[fx.Node], backward: set[fx.Node]) -> 
 
 def _is_costly(own: set[fx.Node], forward: set[fx.Node], backward: set[fx.Node]) -> bool:
     """Whether there is a curve, and its value is not all that the derivative needs, as it is for a plain `tanh`."""
-    curves = {node for node in own if packet(node) in _CURVES}
-    read = [node for node in own if any(user in backward and packet(user) not in PRODUCTS for user in node.users)]
+    curves = {node for node in own if name_of(node) in _CURVES}
+    read = [node for node in own if any(user in backward and not is_product(user) for user in node.users)]
     needed = reached(
         read, lambda node: () if node in curves and node in forward else own.intersection(node.all_input_nodes)
     )
-    return bool(curves) and any(packet(node) in PRODUCTS for node in needed)
+    return bool(curves) and any(is_product(node) for node in needed)
 
 
 def _linear_steps(own: set[fx.Node], backward: set[fx.Node]) -> tuple[fx.Node, set[fx.Node]] | None:
     """The one gradient that these values multiply, and the steps that make of it a single multiple of itself."""
-    readers = {user for node in own for user in node.users if user in backward and packet(user) not in PRODUCTS}
+    readers = {user for node in own for user in node.users if user in backward and not is_product(user)}
     steps: set[fx.Node] = set()
     upstreams: set[fx.Node] = set()
 
     def is_linear(node: fx.Node) -> bool:
         terms = [argument for argument in node.args if argument in steps]
-        if packet(node) in (aten.add, aten.sub):
+        if name_of(node) in ("add", "sub"):
             return len(terms) == 2
-        return packet(node) in _LINEAR and len(terms) == 1 and own.issuperset(set(node.all_input_nodes) - steps)
+        return name_of(node) in _LINEAR and len(terms) == 1 and own.issuperset(set(node.all_input_nodes) - steps)
 
-    later = reached(readers, lambda node: [user for user in node.users if packet(user) in _LINEAR])
+    later = reached(readers, lambda node: [user for user in node.users if name_of(user) in _LINEAR])
     for node in sorted(later):
         others = [argument for argument in node.all_input_nodes if argument not in own]
         if is_linear(node):
             steps.add(node)
-        elif node in readers and packet(node) is aten.mul and others[0] not in later:
+        elif node in readers and name_of(node) == "mul" and others[0] not in later:
             steps.add(node)
             upstreams.add(_uncast(others[0]))
     exits = [node for node in steps if not steps.issuperset(node.users)]
@@ -90,34 +92,24 @@ def _linear_steps(own: set[fx.Node], backward: set[fx.Node]) -> tuple[fx.Node, s
 
 
 def _uncast(node: fx.Node) -> fx.Node:
-    return _uncast(node.all_input_nodes[0]) if packet(node) in CASTS else node
+    return _uncast(node.all_input_nodes[0]) if name_of(node) in CASTS else node
 
 
 def _hoisted(gradient: fx.Node, upstream: fx.Node, movable: set[fx.Node], last: fx.Node) -> fx.Node:
     """Takes the steps to `gradient` from an `upstream` of 1, just after `last`, and gives their result."""
-    graph, place = gradient.graph, last.next
-
-    def made(target: Any, args: Any, kwargs: Any, like: fx.Node) -> fx.Node:
-        node = graph.call_function(target, args, kwargs)
-        values, options = fx.map_arg((args, kwargs), lambda argument: argument.meta["val"])
-        with gradient.meta["val"].fake_mode:
-            node.meta = {**like.meta, "val": target(*values, **options)}
-        return node
+    made = functools.partial(add_before, last.next, part_of=last)
 
     @functools.cache
-    def copied(node: fx.Node) -> fx.Node:
+    def copied(node: Any) -> fx.Node:
         if node not in movable:
             return node
         factors = [argument for argument in node.all_input_nodes if _uncast(argument) is not upstream]
         if len(factors) < len(node.all_input_nodes):
-            return made(
-                torch.ops.prims.convert_element_type.default, (copied(factors[0]), node.meta["val"].dtype), {}, last
-            )
-        return made(node.target, *fx.map_arg((node.args, node.kwargs), copied), last)
+            return made(torch.ops.prims.convert_element_type.default, copied(factors[0]), node.meta["val"].dtype)
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), copied)
+        return made(node.target, *arguments, **keywords)
 
-    with graph.inserting_before(place):
-        slope = copied(gradient)
+    slope = copied(gradient)
     slope.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    with graph.inserting_before(gradient):
-        gradient.replace_all_uses_with(made(aten.mul.Tensor, (upstream, slope), {}, gradient))
+    gradient.replace_all_uses_with(add_before(gradient, aten.mul.Tensor, upstream, slope))
     return slope
