@@ -63,6 +63,13 @@ class Executable(Lowered):
         finally:
             idle.append(runner)
 
+    def run_owning(self, arguments: Sequence[Argument], check: bool) -> list[Tensor]:
+        """The outputs as an op must give them: each is contiguous, and shares memory with nothing."""
+        outputs = list(self.run(arguments, None, check))
+        for index in self._borrowed_outputs:
+            outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
+        return outputs
+
     def _run_on_copies(self, arguments: Sequence[Any], allocate: Allocate | None, check: bool) -> tuple[Tensor, ...]:
         check_apart(arguments, self.program.mutated)
         copies: Sequence[Any] = materialized(arguments, self.lazy)
@@ -84,7 +91,7 @@ class Executable(Lowered):
         return replace(self, lazy=())
 
     @functools.cached_property
-    def borrowed_outputs(self) -> list[int]:
+    def _borrowed_outputs(self) -> list[int]:
         """The outputs that may be strided, or share memory with an argument or an earlier output."""
         buffers = [view.buffer for view in self.program.outputs]
         return [

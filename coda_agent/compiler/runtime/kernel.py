@@ -88,6 +88,10 @@ class Kernel:
     def executable(self, *arguments: Argument) -> Executable:
         return self._executables.get(self._key(arguments)) or self._lower(arguments)
 
+    def precision(self) -> Hashable:
+        """All that an executable depends on, besides its arguments."""
+        return self._multiplies_fp32 and fp32_precision()
+
     def _key(self, arguments: Sequence[Any]) -> Hashable:
         try:
             signatures = [
@@ -99,7 +103,7 @@ class Kernel:
         except RuntimeError:  # a sparse tensor, for one, has no address
             check_tensors(arguments)
             raise
-        return self._multiplies_fp32 and fp32_precision(), *signatures
+        return self.precision(), *signatures
 
     def _lower(self, given: Sequence[Argument]) -> Executable:
         lazy = tuple(index for index, argument in enumerate(given) if _is_lazy(argument))
@@ -111,7 +115,7 @@ class Kernel:
         with torch.no_grad():
             program = saving(verify(self._syntax, arguments), self.saved)
             self._multiplies_fp32 |= _multiplies_fp32(program)
-            size_class = device, self._multiplies_fp32 and fp32_precision(), class_of(program, arguments)
+            size_class = device, self.precision(), class_of(program, arguments)
             plans = self._plans.get(size_class)
             executable = lower(program, arguments, Target.of(device), self.backend, self.tune and not plans, plans)
         executable = replace(executable, lazy=lazy) if lazy else executable

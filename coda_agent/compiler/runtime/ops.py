@@ -66,7 +66,7 @@ class Op:
         if torch.compiler.is_compiling():
             # Inductor's cache goes by the call, and may hold a positional one to version 0.1's op of this name.
             return self._op(**dict(zip(self._names, arguments, strict=False)))
-        if _watched() or not self._are_plain(arguments):
+        if is_watched() or not self._are_plain(arguments):
             for types, argument in zip(self._types, arguments, strict=False):
                 if float in types and needs_gradient([argument]):  # the dispatcher would take its value alone
                     raise InputError(f"{self._name} has no gradient for a float argument: detach it")
@@ -176,10 +176,7 @@ class ProgramOp:
         def run(*arguments: Any) -> Any:
             executable = kernel.executable(*arguments)
             self._writes_undeclared = bool(executable.program.mutated) and not written
-            outputs = list(executable.run(arguments, None, kernel.check_indices))
-            for index in executable.borrowed_outputs:
-                outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
-            return bare(outputs)
+            return bare(executable.run_owning(arguments, kernel.check_indices))
 
         def empty_outputs(*arguments: Any) -> Any:
             if not written and fakes.verified(syntax, arguments).mutated:
@@ -232,7 +229,8 @@ def needs_gradient(arguments: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
-def _watched() -> bool:
+def is_watched() -> bool:
+    """Whether anything would miss a call that did not go through PyTorch's dispatcher."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()

@@ -16,7 +16,7 @@ from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache
 from coda_agent.errors import CodaError, GuardError, one_line
 from coda_agent.graph.backend import precompiling, rival
-from coda_agent.graph.backend.op import kernel_of, outputs_of
+from coda_agent.graph.backend.op import kernel_of
 from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Entry, Library
 from coda_agent.graph.regions import Place, check, programs
@@ -143,9 +143,9 @@ def _verdict(ratio: float) -> str:
 
 def _timed(place: Place, program: Program) -> float:
     arguments = place.region.draw(place.sizes, device := _device(place))
-    (kernel := kernel_of(*program)).executable(*arguments)  # which compiles it, and times its plans
+    executable = kernel_of(*program).executable(*arguments)  # which compiles it, and times its plans
     with choices.alone(device):
-        return rival.ratio(lambda: outputs_of(kernel, arguments, False), place.nodes, device)
+        return rival.ratio(lambda: executable.run_owning(arguments, False), place.nodes, device)
 
 
 def _admits(entry: Entry, arguments: Sequence[Any]) -> bool:

@@ -1,23 +1,30 @@
 """`coda_agent::region`, the op that stands for a region in a compiled graph.
 
-Its first argument holds all that it needs, so a graph from Inductor's cache runs in any process. It is defined through
-`Library`, since `custom_op` would add more host time than a launch takes.
+Its first argument holds all that it needs, so a graph from Inductor's cache runs in any process. The dispatcher takes
+longer than the launches do, so Inductor's code goes through it only while something watches.
 """
 
+import copy
 import dataclasses
 import functools
 import json
 import operator
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C._dynamo.guards import TensorGuards
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.virtualized import V
 
+from coda_agent.compiler.memory import TMA_ALIGNMENT
 from coda_agent.compiler.runtime import choices
+from coda_agent.compiler.runtime.executable import Executable, capturing
 from coda_agent.compiler.runtime.kernel import MAX_REMEMBERED, Kernel
+from coda_agent.compiler.runtime.ops import is_watched
 from coda_agent.errors import CodaError, GuardError
 
 
@@ -40,19 +47,53 @@ class Fused:
         return [graph.call_function(operator.getitem, (call, index)) for index in range(outputs)]
 
 
+class Caller:
+    """Calls a kernel from one place in a graph, where the arguments are nearly always laid out as they were last time.
+
+    Dynamo's guards tell that in far less time than the kernel takes to look them up.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._last: tuple[Callable[..., bool], object, Executable] | None = None
+
+    def __call__(self, arguments: Sequence[Any], tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+        on_cpu = tensors[0].is_cpu  # on a GPU, checking an index would wait
+        alignments = [address % TMA_ALIGNMENT if address else None for address in map(Tensor.data_ptr, tensors)]
+        unguarded = alignments, numbers, self.kernel.precision()
+        if (last := self._last) and last[0](*tensors) and last[1] == unguarded:
+            return last[2].run_owning(arguments, on_cpu)
+        if on_cpu:
+            say_that_it_is_slow()
+        token = choices.in_step.set(True)
+        try:
+            executable = self.kernel.executable(*arguments)
+        finally:
+            choices.in_step.reset(token)
+        if not capturing(tensors[0].device):  # or its plans may be a stopgap
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._last = guards.check, unguarded, executable
+        return executable.run_owning(arguments, on_cpu)
+
+
 class Runner:
     def __init__(self, text: str) -> None:
-        self.fused = Fused(**json.loads(text))
-        self.kernels = [kernel_of(*program) for program in self.fused.programs]
+        self.text, self.fused = text, Fused(**json.loads(text))
+        self.callers = [Caller(kernel_of(*program)) for program in self.fused.programs]
         self.refusals: dict[Hashable, int] = {}  # by sizes: how many of the kernels have refused them
         scope: dict[str, Any] = {"torch": torch}
         exec(self.fused.code, scope)  # we printed it from the traced graph; nothing in it is from a library
         self.reference = scope["reference"]
 
-    def __call__(self, arguments: list[Any], on_cpu: bool) -> list[Tensor]:
-        for index in range(self.refusals.get(_sizes(arguments), 0) if self.refusals else 0, len(self.kernels)):
+    def call(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+        """The op, without the dispatcher's time unless something would miss it."""
+        return REGION(self.text, tensors, numbers) if is_watched() else self.run(tensors, numbers)
+
+    def run(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+        arguments = self.arguments([*tensors], numbers) if numbers else tensors
+        for index in range(self.refusals.get(_sizes(arguments), 0) if self.refusals else 0, len(self.callers)):
             try:
-                return outputs_of(self.kernels[index], arguments, on_cpu)  # on a GPU, checking an index would wait
+                return self.callers[index](arguments, tensors, numbers)
             except CodaError as error:
                 self._refuse(arguments, index + 1, error)
         outputs = self.plainly([x.contiguous() if isinstance(x, Tensor) else x for x in arguments])
@@ -68,7 +109,7 @@ class Runner:
         return tensors
 
     def _refuse(self, arguments: Sequence[Any], refusals: int, error: CodaError) -> None:
-        last = refusals == len(self.kernels)
+        last = refusals == len(self.callers)
         if (last or not isinstance(error, GuardError)) and refusals not in self.refusals.values():
             instead = "unfused" if last else "the rewriter's program"
             message = f"region {self.fused.key} runs {instead} at some sizes, such as {_sizes(arguments)}: {error}"
@@ -77,20 +118,18 @@ class Runner:
             self.refusals[_sizes(arguments)] = refusals
 
 
-def outputs_of(kernel: Kernel, arguments: Sequence[Any], check_indices: bool) -> list[Tensor]:
-    """Each is contiguous, and shares memory with nothing."""
-    executable = kernel.executable(*arguments)
-    outputs = list(executable.run(arguments, None, check_indices))
-    for index in executable.borrowed_outputs:
-        outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
-    return outputs
-
-
 def _sizes(arguments: Sequence[Any]) -> Hashable:
     return tuple(tuple(x.shape) if isinstance(x, Tensor) else x for x in arguments)
 
 
 runner_of = functools.cache(Runner)
+
+
+def prepared(text: str) -> Callable[[list[Tensor], list[Any]], list[Tensor]]:
+    """What Inductor's code calls in one place where the graph has the op."""
+    runner = copy.copy(runner_of(text))
+    runner.callers = [Caller(caller.kernel) for caller in runner.callers]
+    return runner.call
 
 
 @functools.cache
@@ -104,14 +143,17 @@ def say_that_it_is_slow() -> None:
 
 
 def _run(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-    runner, on_cpu = runner_of(text), tensors[0].is_cpu
-    if on_cpu:
-        say_that_it_is_slow()
-    token = choices.in_step.set(True)
-    try:
-        return runner(runner.arguments(tensors, numbers) if numbers else tensors, on_cpu)
-    finally:
-        choices.in_step.reset(token)
+    return runner_of(text).run(tensors, numbers)
+
+
+def _write_call(node: Any, write_line: Callable[[str], None]) -> None:
+    """For Inductor's Python code, which then reads the text once, as it is loaded."""
+    code, (text, tensors, numbers) = V.graph.wrapper_code, node.codegen_args()
+    while hasattr(code, "parent_wrapper"):
+        code = code.parent_wrapper
+    code.add_import_once(f"from {__name__} import prepared as prepared_region")
+    code.header.writeline(f"region_{node.get_name()} = prepared_region({text})")
+    write_line(f"{node.get_name()} = region_{node.get_name()}({tensors}, {numbers})")
 
 
 def _empty_outputs(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
@@ -128,3 +170,4 @@ _LIBRARY.define(
 _LIBRARY.impl("region", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("coda_agent::region", _empty_outputs, lib=_LIBRARY)
 REGION = torch.ops.coda_agent.region.default
+CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{REGION}"] = CustomCodegen(python=_write_call)

@@ -76,16 +76,18 @@ def _methods(kind: Any, base: type) -> dict[str, int]:
     }
 
 
+def among(arguments: Sequence[Any]) -> list[Any]:
+    base: Any = getattr(sys.modules.get(_CACHES), "Cache", ())
+    return [x for x in arguments if isinstance(x, base)]
+
+
 @contextmanager
 def narrowed(modules: Sequence[nn.Module], arguments: Sequence[Any]) -> Iterator[None]:
     """Within this, a cache among the arguments has the entry of these modules' layer at hand."""
     entries = []
-    base: Any = getattr(sys.modules.get(_CACHES), "Cache", ())
-    for cache in {getattr(x, "self_attention_cache", x) for x in arguments if isinstance(x, base)}:
-        methods, indices = (
-            _methods(cache.__class__, base),
-            {vars(module).get("layer_idx") for module in modules} - {None},
-        )
+    for cache in {getattr(x, "self_attention_cache", x) for x in among(arguments)}:
+        methods = _methods(cache.__class__, sys.modules[_CACHES].Cache)
+        indices = {vars(module).get("layer_idx") for module in modules} - {None}
         plain = "update" in methods and vars(cache).keys().isdisjoint(methods) and not cache.offloading
         index = indices.pop() if len(indices) == 1 else None
         if plain and isinstance(index, int) and (index < len(cache.layers) or cache.layer_class_to_replicate):

@@ -30,10 +30,11 @@ def anywhere(arguments: Sequence[Any]) -> str:
         return "its input is on the meta device" if first.is_meta else "its input is of torch.float64"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing():
         return "a transform or a tracer of PyTorch's is active"
-    modes = [mode for mode in _get_current_dispatch_mode_stack() if not mode.ignore_compile_internals()]
-    modes += [mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is not DeviceContext]
-    if modes:
-        return f"the mode {type(modes[0]).__name__} is active"
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        modes = [mode for mode in _get_current_dispatch_mode_stack() if not mode.ignore_compile_internals()]
+        modes += [x for x in torch.overrides._get_current_function_mode_stack() if type(x) is not DeviceContext]
+        if modes:
+            return f"the mode {type(modes[0]).__name__} is active"
     return "a global module hook is registered" if any(_global_hook_tables(vars(every_module))) else ""
 
 
@@ -51,8 +52,8 @@ def refuse_patched(graph_module: fx.GraphModule) -> None:
                 raise Patched(f"`{library.__name__}.{node.target.__name__}` has been patched")
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(_hook_tables(vars(module)))
+def hooked(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [*itertools.compress(modules, map(any, map(_hook_tables, map(vars, modules))))]
 
 
 def hooks(module: nn.Module) -> list[Any]:

@@ -8,8 +8,7 @@ cannot be one graph runs its own code, and the blocks within it are parts in tur
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CellType, FunctionType
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
 from torch._C._dynamo.guards import dict_version
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 
@@ -78,12 +78,14 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
         return forward(part, *args, **kwargs)
     with _LOCK:
         modules = _within(part)
-        hooked = [module for module in modules[1:] if obstacles.has_hooks(module)]
-        if not (obstacle := obstacles.of_hooks(part, hooked)):
+        hooked = obstacles.hooked(modules[1:])
+        if not (obstacle := obstacles.of_hooks(part, hooked) if hooked else ""):
             graphs = _graphs_for(forward, modules, arguments)
             if not (obstacle := graphs.failures.get(_switches(modules), "") if graphs.failures else ""):
                 try:
-                    with _dynamo_settings(), obstacles.without_hooks(hooked), caches.narrowed(modules, arguments):
+                    if not hooked and not caches.among(arguments):
+                        return graphs.run(forward, part, args, kwargs)
+                    with obstacles.without_hooks(hooked), caches.narrowed(modules, arguments):
                         return graphs.run(forward, part, args, kwargs)
                 except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # a graph is whole, so nothing has run
                     obstacle = _described(error)
@@ -114,7 +116,7 @@ def _graphs_for(forward: Forward, modules: Sequence[nn.Module], arguments: Seque
     """Dynamo does not notice a function that is patched after it has traced it. So the code is part of our own key."""
     part, classes = modules[0], tuple(map(type, modules))
     code = _code(classes, tuple(map(dict_version, _namespaces(classes))))
-    own = [(at, vars(module)["forward"]) for at, module in enumerate(modules) if "forward" in vars(module)]
+    own = [(at, state["forward"]) for at, state in enumerate(map(vars, modules)) if "forward" in state]
     patched = [(at, getattr(x, "__code__", type(x))) for at, x in own if not standins.is_stand_in(x)]
     call = part.training, torch.is_grad_enabled(), *[getattr(x, "dtype", type(x)) for x in arguments]
     key = vars(part)[OPTIONS], forward, classes, id(code), call, *patched
@@ -149,25 +151,23 @@ def _compiled(name: str, options: Options) -> Callable[..., Any]:
 
     # Dynamo keeps graphs with the code object, and remembers by its name which sizes have varied.
     call.__code__ = call.__code__.replace(co_name=f"{name}_{abs(options.kind):x}")
-    return torch.compile(call, backend=backend, fullgraph=True)
+    compiler: Any = torch._dynamo.optimize(backend, nopython=True)
+    if hasattr(compiler, "callback"):  # unless Dynamo is switched off. It runs only when no graph fits
+        compiler.callback = torch._dynamo.config.patch(
+            recompile_limit=MOST_GRAPHS,
+            skip_fsdp_guards=False,  # or sharded layers that differ would share a graph
+            optimize_ddp=False,  # it would cut a layer into pieces, and gradients arrive after each layer anyway
+        )(compiler.callback)
+    return functools.partial(_by_oldest_graph, compiler(call))
 
 
-_patch_settings = torch._dynamo.config._make_closure_patcher(
-    recompile_limit=MOST_GRAPHS,
-    skip_fsdp_guards=False,  # or sharded layers that differ would share a graph
-    optimize_ddp=False,  # it would cut a layer into pieces, and gradients arrive after each layer anyway
-)
-
-
-@contextmanager
-def _dynamo_settings() -> Iterator[None]:
+def _by_oldest_graph(compiled: Callable[..., Any], *arguments: Any) -> Any:
     """The oldest graph that fits is the one to run, so checkpointing's second run gets the same one as its first."""
-    revert, was_lru = _patch_settings(), torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    was_lru = _set_lru_cache(False)
     try:
-        yield
+        return compiled(*arguments)
     finally:
-        revert()
-        torch._C._dynamo.eval_frame._set_lru_cache(was_lru is not False)  # type: ignore[attr-defined]
+        _set_lru_cache(was_lru is not False)
 
 
 def _described(error: Exception) -> str:

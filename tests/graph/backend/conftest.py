@@ -3,9 +3,7 @@ import warnings
 import pytest
 import torch
 
-import coda_agent.graph.backend  # noqa: F401  (the package need not be installed)
-from coda_agent.compiler import Kernel
-from coda_agent.compiler.runtime import choices
+from coda_agent.graph.backend.op import Caller
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +22,11 @@ def fresh_compiler():
 def ran(monkeypatch):
     """The source of each program that a compiled graph has run."""
 
-    def executable(kernel, *arguments):
-        found = original(kernel, *arguments)
-        sources.extend([kernel.source] * choices.in_step.get())
-        return found
+    def call(caller, *arguments):
+        outputs = original(caller, *arguments)
+        sources.append(caller.kernel.source)
+        return outputs
 
-    sources, original = [], Kernel.executable
-    monkeypatch.setattr(Kernel, "executable", executable)
+    sources, original = [], Caller.__call__
+    monkeypatch.setattr(Caller, "__call__", call)
     return sources

@@ -1,7 +1,11 @@
+from unittest.mock import create_autospec
+
 import pytest
 import torch
 
-from coda_agent.graph.backend.op import REGION, Fused
+from coda_agent.compiler import Kernel
+from coda_agent.graph.backend import op
+from coda_agent.graph.backend.op import REGION, Fused, prepared
 
 SOURCE = """
 def kernel(x, scale, w):
@@ -31,3 +35,26 @@ def test_a_size_that_every_program_refuses_runs_unfused_and_warns_once(ran):
         call(3)
     call(3), call(4)
     assert ran == [SOURCE]
+
+
+def test_a_prepared_call_follows_each_change_in_its_arguments(monkeypatch):
+    run, w, memory = prepared(FUSED.text), torch.randn(8, 16), torch.randn(200)
+    monkeypatch.setattr(Kernel, "executable", create_autospec(Kernel.executable, side_effect=Kernel.executable))
+    x = memory[:80].view(5, 16)
+    changed = [x[:4], memory[:80].view(16, 5).T, memory[1:81].view(5, 16), x._neg_view()]
+    for given, scale in [(x, 0.5), *[(each, 0.5) for other in changed for each in (other, x)], (x, 2.0)]:
+        Kernel.executable.reset_mock()
+        for _ in range(2):
+            torch.testing.assert_close(run([given, w], [scale]), [(given @ w.T * scale).T])
+        assert Kernel.executable.call_count == 1
+
+
+def test_inductors_code_goes_through_the_dispatcher_only_for_a_profiler(monkeypatch):
+    compiled = torch.compile(lambda x, w: REGION(FUSED.text, [x, w], [0.5]), options={"fx_graph_cache": False})
+    x, w = torch.randn(5, 16), torch.randn(8, 16)
+    compiled(x, w)
+    with torch.profiler.profile() as profile:
+        compiled(x, w)
+    assert "coda_agent::region" in {event.key for event in profile.key_averages()}
+    monkeypatch.setattr(op, "runner_of", None)
+    torch.testing.assert_close(compiled(x, w), [(x @ w.T * 0.5).T])

@@ -131,7 +131,7 @@ def test_a_layer_that_updates_another_entry_of_the_cache_is_right(monkeypatch):
 
 
 def test_many_models_do_not_use_up_each_others_graphs(monkeypatch):
-    monkeypatch.setattr(parts, "_patch_settings", torch._dynamo.config._make_closure_patcher(recompile_limit=1))
+    monkeypatch.setattr(parts, "MOST_GRAPHS", 1)
     for width in (3, 4, 5):
         model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(width, width)))
         nn.fuse(model)(torch.randn(2, width))
