@@ -28,7 +28,7 @@ def parts(model: nn.Module, path: str = "") -> dict[nn.Module, str]:
     found = {layer: name for name, layer in layers(model)}
     for name, holder in holders(model, found).items():
         found |= {norm: joined(name, inner) for inner, norm in members(holder) if _is_norm(norm) and norm not in found}
-    return {part: joined(path, name) for part, name in found.items()}
+    return {part: joined(path, name) for part, name in found.items() if not _is_one_kernel(part)}
 
 
 def holders(model: nn.Module, found: dict[nn.Module, str]) -> dict[str, nn.Module]:
@@ -84,6 +84,11 @@ def _is_container(module: nn.Module) -> bool:
 
 def _is_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
+
+
+def _is_one_kernel(module: nn.Module) -> bool:
+    """A graph of it would be no faster, and takes longer to call."""
+    return type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward)
 
 
 def _holds_stack(module: nn.Module) -> bool:

@@ -40,8 +40,9 @@ def test_the_layers_are_found_by_their_place(name):
     assert [name for name, _ in finding.layers(make())] == names
 
 
-def test_the_last_norm_is_a_part_too():
-    assert list(finding.parts(NanoGPT(1)).values()) == ["transformer.h.0", "transformer.ln_f"]
+def test_the_last_norm_is_a_part_too_unless_it_is_one_kernel_already():
+    assert list(finding.parts(tiny()).values()) == ["model.layers.0", "model.norm"]
+    assert list(finding.parts(NanoGPT(1)).values()) == ["transformer.h.0"]
 
 
 @pytest.mark.parametrize("model", [Linear(2, 2), Sequential(Linear(2, 2), Linear(2, 2)), torch.tanh])
