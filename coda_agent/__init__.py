@@ -45,8 +45,8 @@ def load(path: str | Path, *, backend: str | None = None, check_indices: bool = 
     if path.is_dir() or (path.name == "best.py" and path.with_name("run.json").exists()):
         from coda_agent.runs.winner import read_winner
 
-        source, guards, derivatives = read_winner(path if path.is_dir() else path.parent)
-        return Loaded(source, backend, check_indices, guards, derivatives, _derive, __version__)
+        source, guards, derivatives, refused = read_winner(path if path.is_dir() else path.parent)
+        return Loaded(source, backend, check_indices, guards, derivatives, _derive, __version__, refused)
     return Loaded(read_text(path), backend, check_indices, derive=_derive, version=__version__)
 
 

@@ -1,5 +1,7 @@
 """Begins the run that solves a winner's backward pass. The derived backward program is its draft."""
 
+from dataclasses import replace
+
 from coda_agent.agent.author import Progress
 from coda_agent.agent.authors.rewriting import Rewriter
 from coda_agent.agent.prompt import fenced
@@ -11,6 +13,7 @@ from coda_agent.runs.backward import Subject, backward_task, subject_of
 from coda_agent.runs.derivatives import derived, usual_request
 from coda_agent.runs.record import Reply
 from coda_agent.runs.storage import BACKWARD_FOLDER, RECORD_FILE
+from coda_agent.runs.winner import refused_gradients
 from coda_agent.tasks import Task
 
 _LEAST_SECONDS = 1e-3  # a limit of time must be more than 0
@@ -23,9 +26,12 @@ def open_backward_run(forward: Run, task: Task, progress: Progress) -> tuple[Run
     source = record.best.program
     if (folder / RECORD_FILE).exists():
         return _reopened(Run.open(folder), source, record)
-    derivative = usual_request(task, source)
+    derivative, refused = usual_request(task, source), refused_gradients(record, task)
+    for reason in dict.fromkeys(refused.values()):
+        progress(reason)
+    derivative = replace(derivative, gradients=tuple(at for at in derivative.gradients if at not in refused))
     if not (derivative.gradients and derivative.upstream):
-        progress("the winner has no backward pass to solve: no float output depends on a float input")
+        progress("the winner has no backward pass to solve: no float output gives a float input a gradient")
         return None
     progress("deriving the winner's backward pass")
     try:

@@ -21,6 +21,7 @@ from coda_agent.evaluator.checks import (
 from coda_agent.evaluator.dtypes import right_dtypes
 from coda_agent.evaluator.feedback import describe_sizes
 from coda_agent.evaluator.forms import Forms
+from coda_agent.evaluator.gradients import other_gradients
 from coda_agent.evaluator.machine import Machine
 from coda_agent.evaluator.probing import check_probes
 from coda_agent.evaluator.profile import estimate
@@ -53,6 +54,7 @@ class Trial:
         self._notes: list[str] = []
         self._unpinned: tuple[str, ...] | None = None
         self._dtypes: dict[str, tuple[str, ...]] | None = None
+        self._other_gradients: tuple[str, ...] | None = None
 
     def run(self) -> None:
         self.check()
@@ -90,6 +92,7 @@ class Trial:
             confirmed=self._suite.thorough and failure is None,
             unpinned=None if failure else self._unpinned,
             dtypes=None if failure else self._dtypes,
+            other_gradients=None if failure else self._other_gradients,
             closest={check: float(f"{share:.3g}") for check, share in self._closest.items()},
         )
 
@@ -127,6 +130,8 @@ class Trial:
             if self._suite.thorough:
                 report = partial(self._step, "algebra")
                 self._dtypes = right_dtypes(self._syntax, self._task, self._suite.seed, self._machine.device, report)
+        if self._suite.thorough and self._task.differentiable and not self._task.gradients:
+            self._other_gradients = other_gradients(self._task, self._suite.small, program_at)
 
     def _check_forms(self) -> None:
         checked = [case.sizes for case in (*self._suite.small, *self._suite.ragged)]

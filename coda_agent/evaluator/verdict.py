@@ -86,7 +86,8 @@ class Verdict(_Value):
 
     `closest` has, for each check, the largest error that passed, as a share of its limit. `unpinned` lists the
     task's fixed sizes and integer arguments at whose other values a winner was found right too, and `dtypes` has, for
-    each float input, the dtypes in which it was.
+    each float input, the dtypes in which it was. `other_gradients` lists the inputs to which a winner gives another
+    gradient than the reference does.
     """
 
     correct: bool
@@ -98,6 +99,7 @@ class Verdict(_Value):
     confirmed: bool = False
     unpinned: tuple[str, ...] | None = None
     dtypes: dict[str, tuple[str, ...]] | None = None
+    other_gradients: tuple[str, ...] | None = None
     cases: int = 0
     closest: dict[str, float] = {}
     seeds: tuple[int, ...] = ()

@@ -35,7 +35,7 @@ from coda_agent.primitives.verifier import verify
 Tensors = tuple[Tensor, ...]
 
 _RANKING = ("max", "min", "topk", "argmax", "argmin", "argtopk")
-_CLAMPS: dict[str, Callable[..., Tensor]] = {"maximum": torch.clamp_min, "minimum": torch.clamp_max}
+_CLAMPS: dict[Any, Callable[..., Tensor]] = {torch.maximum: torch.clamp_min, torch.minimum: torch.clamp_max}
 
 
 def result_views(program: Program) -> list[View]:
@@ -239,10 +239,10 @@ class _Differentiable(Machine):
             return self.dropped(torch.ones(self.sizes(node.attribute), device=self.device), node) != 0
         if op.name == "multiply" and any(isinstance(x.type, ir.Scalar) for x in node.operands[1:]):
             self.factors[node] = operands[0]
-        if op.name in _CLAMPS and node.kind == "float":  # `clamp` is made of these, and shares no tie with a bound
+        if op.meaning in _CLAMPS and node.kind == "float":  # against a scalar, these stand for a one-sided `clamp`
             scalar = [isinstance(x.type, ir.Scalar) for x in node.operands]
             if scalar[0] != scalar[1]:
-                return _CLAMPS[op.name](*(operands if scalar[1] else operands[::-1]))
+                return _CLAMPS[op.meaning](*(operands if scalar[1] else operands[::-1]))
         if op is WHERE and node.operands[0].op is KEPT:  # as one step, since at a `p` of 1 the scale is infinite
             return self.dropped(self.factors[node.operands[1]].expand(operands[0].shape), node.operands[0])
         return super().value(node, operands, block)

@@ -128,6 +128,8 @@ _power = elementwise("power", torch.pow)
 
 minimum = function("minimum", torch.minimum, typing="number", y=REQUIRED)
 maximum = function("maximum", torch.maximum, typing="number", y=REQUIRED)
+_at_least = elementwise("maximum", torch.clamp_min, "number")  # these share no tie's gradient with the bound
+_at_most = elementwise("minimum", torch.clamp_max, "number")
 function("abs", torch.abs, typing="number")
 function("sign", torch.sign)
 floor = function("floor", torch.floor)
@@ -185,8 +187,8 @@ def where(build: Builder, condition: Any, x: Any, y: Any) -> Any:
 
 @primitive("maps")
 def clamp(build: Builder, x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else maximum(build, x, min)
-    return x if max is None else minimum(build, x, max)
+    x = x if min is None else _at_least(build, x, min)
+    return x if max is None else _at_most(build, x, max)
 
 
 def _through(name: str, dtype: torch.dtype) -> Map:

@@ -6,6 +6,7 @@ Its reference is the winning program itself, run by PyTorch, since only that pro
 import ast
 import io
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +25,8 @@ from coda_agent.text import printable
 
 FORMAT = 1
 _SUFFIX = "-backward"
-_STEER_AUTOGRAD = (
-    *("detach", "detach_", "data", "requires_grad_", "register_hook", "Function"),
-    *("no_grad", "inference_mode", "set_grad_enabled"),
-)
+_OWN_BACKWARD = ("register_hook", "Function")  # it may differ only at gradients that no check draws, as a clip does
+_STOPS = ("detach", "detach_", "data", "requires_grad_", "no_grad", "inference_mode", "set_grad_enabled")
 
 _ABOUT = (
     "The backward pass of the program in FORWARD. The reference runs that program in PyTorch. It returns the program's "
@@ -59,24 +58,36 @@ class Subject:
         return ast.dump(parse(self.forward).tree) == ast.dump(parse(source).tree)
 
 
-def gradient_refusal(task: Task) -> str | None:
-    """Why a winner's gradient need not be the reference's. The checker compares only their values."""
+def gradient_refusals(task: Task, others: Collection[str] | None) -> dict[int, str]:
+    """For each argument whose gradient through a winner need not be the reference's, the reason.
+
+    `others` are the `other_gradients` of the winner's verdict, or None where they are not known.
+    """
+    advice = "solve a task with `gradients` for it, and join the two runs with `coda-agent export --backward`"
     nodes = ast.walk(task.code.tree)
     names = {getattr(node, field, None) for node in nodes for field in ("attr", "name")}
-    if not (found := next((name for name in _STEER_AUTOGRAD if name in names), None)):
-        return None
-    return (
-        f"the reference of {task.name} uses `{found}`, so its gradient may differ from this program's: "
-        "solve a task with `gradients` for it, and join the two runs with `coda-agent export --backward`"
-    )
+    steering = [name for name in _OWN_BACKWARD + _STOPS * (others is None) if name in names]
+    if task.no_gradient:
+        reason = f"{task.name} has no gradient, since {task.no_gradient}"
+    elif steering:
+        reason = f"the reference of {task.name} uses `{steering[0]}`, so its gradient may differ from this program's: "
+        reason += advice
+    else:
+        return {
+            at: f"this program gives `{x.name}` another gradient than the reference of {task.name} does: "
+            f"detach that input, or {advice}"
+            for at, x in enumerate(task.declared)
+            if x.name in (others or ())
+        }
+    return dict.fromkeys(range(len(task.declared)), reason)
 
 
 def require_backward_task(task: Task) -> None:
     """Raises unless a winner of this task can have one."""
     if task.gradients:
         raise InputError(f"{task.name} is a backward task already")
-    if refusal := gradient_refusal(task):
-        raise InputError(refusal)
+    if refusals := gradient_refusals(task, ()):
+        raise InputError(refusals[0])
     if not any(x.dtype.is_floating_point for x in task.tensors):
         raise InputError(f"{task.name} has no float input, and so no backward pass")
     if others := [x.name for x in task.tensors if x.quantized or isinstance(x.values, Experts)]:

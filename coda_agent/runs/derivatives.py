@@ -24,7 +24,7 @@ _FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 def usual_request(task: Task, source: str) -> Derivative:
     """A derivative that has no program yet. It leaves out quantized weights, and tables such as RoPE's."""
     program = verify(parse(source), task.placeholders(task.shapes[0]))
-    wanted = tuple(at for at in _differentiable(task) if at not in tables(program))
+    wanted = tuple(at for at in task.differentiable if at not in tables(program))
     upstream = tuple(at for at, view in enumerate(result_views(program)) if view.dtype.is_floating_point)
     return Derivative(wanted, tuple(worth_saving(program)), upstream, "", "")
 
@@ -55,15 +55,10 @@ def every_derivative(task: Task, source: str, guards: str) -> tuple[list[Derivat
             if not found:
                 return [], str(error)
         pending = [dtypes for dtypes in pending if not _allows(found[-1].guards, _arguments(task, dtypes))]
-    if (every := _differentiable(task)) != request.gradients:
+    if (every := task.differentiable) != request.gradients:
         with suppress(NoDerivative):
             found.append(derived(task, source, replace(request, gradients=every)))
     return found, None
-
-
-def _differentiable(task: Task) -> tuple[int, ...]:
-    tensors = ((at, x) for at, x in enumerate(task.declared) if isinstance(x, TensorInput))
-    return tuple(at for at, x in tensors if x.dtype.is_floating_point and not x.quantized)
 
 
 def _declared(task: Task) -> tuple[Any, ...]:

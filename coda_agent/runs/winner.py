@@ -11,7 +11,7 @@ from coda_agent.compiler.runtime.derivative import Derivative
 from coda_agent.errors import InputError
 from coda_agent.primitives import parse, verify
 from coda_agent.primitives.differentiable import result_views
-from coda_agent.runs.backward import gradient_refusal, subject_of
+from coda_agent.runs.backward import gradient_refusals, subject_of
 from coda_agent.runs.edits import require_unedited
 from coda_agent.runs.record import Record
 from coda_agent.runs.storage import BACKWARD_FOLDER, BEST_FILE, RECORD_FILE, read_record
@@ -21,8 +21,8 @@ from coda_agent.tasks.sizes import Size, parse_size
 from coda_agent.text import read_text
 
 
-def read_winner(folder: Path) -> tuple[str, str | None, list[Derivative] | str]:
-    """Its source, its guards, and any backward program that was solved for it, or else why it has no gradient.
+def read_winner(folder: Path) -> tuple[str, str | None, list[Derivative], dict[int, str]]:
+    """Its source, its guards, any backward program that was solved for it, and the gradients that it must refuse.
 
     None of the task's code runs.
     """
@@ -30,11 +30,16 @@ def read_winner(folder: Path) -> tuple[str, str | None, list[Derivative] | str]:
         raise InputError(f"{folder} has no {BEST_FILE}: it is not a run, or the run found no correct program")
     source = read_text(folder / BEST_FILE)
     if not (folder / RECORD_FILE).exists():
-        return source, None, []
+        return source, None, [], {}
     record = read_record(folder)
     task = parse_task(record.task.text, f"{folder} (its task)")
-    derivatives = gradient_refusal(task) or solved_derivatives(folder, task, source)
-    return source, winner_guards(record, task, _derived_shapes(record, task)), derivatives
+    conditions = winner_guards(record, task, _derived_shapes(record, task))
+    return source, conditions, solved_derivatives(folder, task, source), refused_gradients(record, task)
+
+
+def refused_gradients(record: Record, task: Task) -> dict[int, str]:
+    verdict = record.best and record.best.confirmation
+    return gradient_refusals(task, verdict.other_gradients if verdict else None)
 
 
 def solved_derivatives(folder: Path, task: Task, source: str) -> list[Derivative]:

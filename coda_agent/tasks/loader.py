@@ -26,7 +26,7 @@ MAX_SHAPES = 64
 MAX_INPUT_BYTES = 128 * 2**30
 
 _REQUIRED = ("name", "inputs", "reference", "shapes")
-_OPTIONAL = ("about", "fixed", "multiple_of", "prepare", "baseline", "gradients", "saved")
+_OPTIONAL = ("about", "fixed", "multiple_of", "prepare", "baseline", "gradients", "saved", "no_gradient")
 _TYPE = re.compile(r"\s*([\w.]+)\s*\[([^\[\]]*)\]\s*")
 
 
@@ -58,7 +58,13 @@ def parse_task(text: str, origin: str = "<task>") -> Task:
         prepare=codes.get("prepare"),
         gradients=_distinct(entries, "gradients", "input", lambda item: _known(item, floats, "float tensor input")),
         saved=_distinct(entries, "saved", "output", lambda item: item.integer(least=0)),
+        no_gradient=entries["no_gradient"].text().strip() if "no_gradient" in entries else "",
     )
+    if task.gradients and task.no_gradient:
+        raise entries["no_gradient"].error(
+            f"a backward task needs its reference's gradient, but {task.no_gradient}. "
+            "Write the gradient that is meant into the reference, and delete `no_gradient`"
+        )
     if task.saved and not task.gradients:
         raise entries["saved"].error("`saved` belongs to a backward task: name the inputs in `gradients` too")
     if task.gradients and (weights := [tensor.name for tensor in task.tensors if tensor.quantized]):

@@ -30,6 +30,7 @@ class Task:
     prepare: Code | None = field(repr=False)
     gradients: tuple[str, ...] = ()
     saved: tuple[int, ...] = ()
+    no_gradient: str = ""  # why the reference's gradient is not the one that is meant
 
     @cached_property
     def backward(self) -> Backward | None:
@@ -44,6 +45,12 @@ class Task:
     def tensors(self) -> list[TensorInput]:
         """The tensors that the file declares."""
         return [entry for entry in self.declared if isinstance(entry, TensorInput)]
+
+    @property
+    def differentiable(self) -> tuple[int, ...]:
+        """The places of the declared inputs that can have a gradient."""
+        tensors = ((at, x) for at, x in enumerate(self.declared) if isinstance(x, TensorInput))
+        return tuple(at for at, x in tensors if x.dtype.is_floating_point and not x.quantized)
 
     @property
     def source(self) -> str:

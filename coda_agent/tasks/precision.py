@@ -48,6 +48,21 @@ def exact_results(task: Task, arguments: Sequence[Argument], dtype: torch.dtype 
     return tuple(x.detach().double() if x.is_floating_point() else x for x in results)
 
 
+def exact_gradients(task: Task, arguments: Sequence[Argument]) -> tuple[Sequence[Tensor], dict[int, Tensor]]:
+    """Of the `differentiable` inputs, in fp64; and the random gradients of the results from which they follow."""
+    wide: list[Any] = list(widen(task, arguments))
+    leaves = [wide[at].requires_grad_() for at in task.differentiable]
+    with torch.enable_grad():
+        wide = [x.clone() if isinstance(x, Tensor) else x for x in wide]  # no leaf may be written
+        with _lifted(task, torch.float64):
+            results = (*task.code.outputs(*wide), *(wide[at] for at in traits(task).written))
+        generator = torch.Generator().manual_seed(0)
+        floats = {at: x for at, x in enumerate(results) if x.is_floating_point()}
+        upstream = {at: torch.randn(x.shape, generator=generator).double() * x.isfinite() for at, x in floats.items()}
+        total = sum(((x * upstream[at]).sum() for at, x in floats.items()), torch.zeros((), requires_grad=True))
+    return torch.autograd.grad(total, leaves, materialize_grads=True), upstream
+
+
 class _LiftCasts(TorchFunctionMode):
     """Every float tensor and dtype that reaches PyTorch becomes `dtype`, unless it is kept. Autocast leaves fp64 be."""
 

@@ -36,6 +36,7 @@ def test_with_no_gpu_a_verdict_has_static_figures_and_claims_no_speedup(judge):
 def test_a_confirmation_has_more_cases_on_an_unseen_seed_and_repeats(judge):
     quick, full = judge.submit(program()), judge.confirm(program())
     assert full.confirmed and not quick.confirmed and full.cases > quick.cases and full.seeds != quick.seeds
+    assert (full.other_gradients, quick.other_gradients) == ((), None)
     assert judge.confirm(program("y = store(acc)")) == judge.confirm(program("y = store(acc)"))
 
 

@@ -156,9 +156,24 @@ def test_guards_hold_sizes_that_are_declared_only_within_expressions(shapes, cau
         check_assertions(parse(guards(declared)), arguments)
 
 
-def test_a_winner_has_no_gradient_if_its_reference_steers_autograd(winner):
+def test_a_winner_whose_gradients_were_not_compared_has_none_if_its_reference_steers_autograd(winner):
     stopped = task("return a @ w.detach().T + bias", {"bias": "fp32[N]"}, dtype="fp32")
     out = winner(scaled(1.0), (), stopped)(*(x.requires_grad_() for x in ones()))
     assert out.unique().tolist() == [65]
     with pytest.raises(InputError, match=r"uses `detach`.*export --backward"):
         out.sum().backward()
+
+
+def test_a_winner_refuses_only_the_gradients_that_are_not_its_references(winner):
+    stopped = task("return a @ w.T + bias.detach()", {"bias": "fp32[N]"}, dtype="fp32")
+    kernel, (a, w, bias) = winner(scaled(1.0), (), stopped, other_gradients=("bias",)), ones()
+    kernel(a.requires_grad_(), w, bias).sum().backward()
+    assert a.grad.unique().tolist() == [8]
+    with pytest.raises(InputError, match="gives `bias` another gradient"):
+        kernel(a, w, bias.requires_grad_()).sum().backward()
+
+
+def test_a_task_may_say_that_it_has_no_gradient(winner):
+    marked = task("return a @ w.T + bias", {"bias": "fp32[N]"}, dtype="fp32", more="no_gradient: it is reversed")
+    with pytest.raises(InputError, match="no gradient, since it is reversed"):
+        winner(scaled(1.0), (), marked, other_gradients=())(*(x.requires_grad_() for x in ones())).sum().backward()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from coda_agent.errors import InputError
-from coda_agent.tasks import derive_shape, draw, exact
+from coda_agent.tasks import derive_shape, draw, exact, parse_task
 from coda_agent.tasks.importer import from_kernelbench, from_module
 
 
@@ -222,11 +222,55 @@ def test_inputs_are_positive_where_the_module_needs_them_so():
         (Projected(lambda s, z, x: z if z.sum() > 0 else -z), "reads a tensor's values"),
         (Projected(lambda s, z, x: z @ x), "forward raised"),
         (Projected(lambda s, z, x: 3), "must return a tensor"),
+        (Projected(lambda s, z, x: setattr(z, "data", z.sign()) or z), "assigns to a tensor's `data`"),
     ],
 )
 def test_a_module_that_makes_no_task_is_refused_with_the_reason(module, cause):
     with pytest.raises(InputError, match=cause):
         from_module(module, torch.randn(10, 48))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def scaled_without_gradients(self, z, x):
+    with torch.no_grad():
+        scale = z.abs().amax(-1, keepdim=True).add_(1)
+    return z / scale
+
+
+def clamped_without_gradients(self, z, x):
+    with torch.no_grad():
+        z.clamp_(-1, 1)
+    return z
+
+
+def hooked(self, z, x):
+    if z.requires_grad:
+        z.register_hook(torch.neg)
+    return z
+
+
+def test_what_a_module_computes_with_gradients_off_has_none_in_its_task():
+    module, x = Projected(scaled_without_gradients), torch.randn(10, 48, requires_grad=True)
+    with torch.no_grad():
+        task = from_module(module, x).task
+    outputs = module(x), *task.reference(x, *module.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, *module.parameters()]) for y in outputs))
+    assert not task.no_gradient
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [(lambda s, z, x: Reversed.apply(z), "Function"), (clamped_without_gradients, "in place"), (hooked, "requires_")],
+)
+def test_a_task_says_so_if_its_reference_lacks_the_modules_gradient(after, cause):
+    task = from_module(Projected(after), torch.randn(10, 48)).task
+    assert cause in task.no_gradient
+    with pytest.raises(InputError, match=f"a backward task needs .*{cause}"):
+        parse_task(f"{task.text}gradients: [x]")
 
 
 PROBLEM = """\

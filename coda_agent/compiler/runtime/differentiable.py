@@ -21,7 +21,7 @@ _PROGRAMS: dict[str, Gradients] = {}
 
 
 class Loaded(Kernel):
-    """What `coda_agent.load` gives. `derivatives` and `derive` are as for `Gradients`.
+    """What `coda_agent.load` gives. `derivatives`, `derive` and `refused` are as for `Gradients`.
 
     The `version` of `derive` is part of its ops' names, since torch.compile's cache outlives an upgrade.
     """
@@ -32,16 +32,17 @@ class Loaded(Kernel):
         backend: str | None = None,
         check_indices: bool = True,
         guards: str | None = None,
-        derivatives: Sequence[Derivative] | str = (),
+        derivatives: Sequence[Derivative] = (),
         derive: Derive | None = None,
         version: str = "",
+        refused: Mapping[int, str] = {},
     ) -> None:
         super().__init__(source, backend, check_indices=check_indices, guards=guards)
-        derivatives = derivatives if isinstance(derivatives, str) else tuple(derivatives)
-        self._fields = source, backend, check_indices, guards, derivatives, derive, version
-        self._name = f"coda_agent::program_{digest(repr((*self._fields[:5], bool(derive), version)).encode())[:16]}"
+        self._fields = source, backend, check_indices, guards, tuple(derivatives), derive, version, refused
+        content = *self._fields[:5], bool(derive), version, refused
+        self._name = f"coda_agent::program_{digest(repr(content).encode())[:16]}"
         bare_kernel = Kernel(source, backend, check_indices=check_indices, guards=guards)
-        _PROGRAMS.setdefault(self._name, Gradients(self._name, bare_kernel, derivatives, derive, ProgramOp))
+        _PROGRAMS.setdefault(self._name, Gradients(self._name, bare_kernel, derivatives, derive, refused, ProgramOp))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._fields
@@ -59,15 +60,17 @@ class Loaded(Kernel):
 class DifferentiableOp:
     """An exported op with its `derivatives`, each as the fields of a `Derivative`. Exports import this class."""
 
-    def __init__(self, forward: ProgramOp, format: int, derivatives: Sequence[Mapping[str, Any]] | str) -> None:
+    def __init__(
+        self, forward: ProgramOp, format: int, derivatives: Sequence[Mapping[str, Any]], refused: Mapping[int, str] = {}
+    ) -> None:
         if format > FORMAT:
             raise InputError(
                 f"this module has format {format}, and this version reads up to {FORMAT}; upgrade coda-agent"
             )
         self._op, self._name = forward.op, forward.name
         self._kinds = [str(parameter.type) for parameter in forward.op._schema.arguments]
-        known = derivatives if isinstance(derivatives, str) else [Derivative(**fields) for fields in derivatives]
-        _PROGRAMS.setdefault(self._name, Gradients(self._name, forward.kernel, known, None, type(forward)))
+        known = [Derivative(**fields) for fields in derivatives]
+        _PROGRAMS.setdefault(self._name, Gradients(self._name, forward.kernel, known, None, refused, type(forward)))
 
     def __call__(self, *arguments: Any) -> Any:
         if not needs_gradient(arguments):

@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,7 +54,7 @@ class Call:
 class Gradients:
     """`derivatives` come first, where one holds. Next comes what `derive` finds, and last PyTorch on the meaning.
 
-    If `derivatives` is a string, the program must not be differentiated, and a backward pass raises with that message.
+    A backward pass that wants the gradient of an argument in `refused` raises, with the message that is there.
     The ops are of the class `op_type`, and have names that begin with `name`.
     """
 
@@ -62,12 +62,13 @@ class Gradients:
         self,
         name: str,
         kernel: Kernel,
-        derivatives: Sequence[Derivative] | str,
+        derivatives: Sequence[Derivative],
         derive: Derive | None,
+        refused: Mapping[int, str],
         op_type: type[ProgramOp],
     ) -> None:
         self.name, self.kernel, self.derivatives, self.derive, self.op_type = name, kernel, derivatives, derive, op_type
-        self.syntax = parse(kernel.source)
+        self.syntax, self.refused = parse(kernel.source), refused
         self._calls: dict[Hashable, Call] = {}
         self._ops: dict[str, ProgramOp] = {}  # never dropped, since a compiled graph may name one
         self._derived: list[Derivative] = []
@@ -120,8 +121,8 @@ class Gradients:
     ) -> Part | str:
         """The best backward program, or else why there is none. Once a forward pass has run, only some of its
         arguments are still `readable`, and only the `savable` values are there."""
-        if isinstance(self.derivatives, str):
-            return self.derivatives
+        if refusal := self.refusal(wanted):
+            return refusal
         program = verify(self.syntax, arguments)
 
         def can_run(part: Part) -> bool:
@@ -146,6 +147,9 @@ class Gradients:
             except NoDerivative as error:
                 self._refusals[key] = str(error)
         return first(derived) or self._refusals.get(key, "its derivative reads values that were not saved")
+
+    def refusal(self, wanted: Sequence[int]) -> str | None:
+        return next(filter(None, map(self.refused.get, wanted)), None)
 
     def warn(self, reason: str) -> None:
         if not self._warned:
@@ -227,8 +231,8 @@ class _Backward:
 
     def _step(self, arguments: Sequence[Any], upstream: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
         owner, recipe = self.owner, self.recipe
-        if isinstance(owner.derivatives, str):
-            raise InputError(owner.derivatives)
+        if refusal := owner.refusal(recipe.wanted):
+            raise InputError(refusal)
         program = verify(owner.syntax, arguments)
         found = owner.part(arguments, recipe.wanted, upstream, recipe.saved, recipe.kept)
         if not isinstance(found, str):

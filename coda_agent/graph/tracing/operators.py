@@ -109,6 +109,9 @@ def _divide(out: Result, left: Value, right: Value, rounding_mode: str | None = 
 
 
 def _clamp(out: Result, x: Array, low: Value | None = None, high: Value | None = None) -> Node:
+    if out.dtype.is_floating_point and (isinstance(low, Array) or isinstance(high, Array)):
+        # `maximum` would share a tie's gradient with the bound.
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
     op = "maximum" if high is None else "minimum" if low is None else "clamp"
     return _arithmetic(op, out, *(value for value in (x, low, high) if value is not None))
 
@@ -283,8 +286,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda out, x: _arithmetic("div", out, 1, x),
     "rsub": lambda out, x, other, alpha=1: _arithmetic("sub", out, other, x, alpha=alpha),
     "clamp": _clamp,
-    "clamp_min": partial(_arithmetic, "maximum"),
-    "clamp_max": partial(_arithmetic, "minimum"),
+    "clamp_min": _clamp,
+    "clamp_max": lambda out, x, high: _clamp(out, x, None, high),
     "hardtanh": lambda out, x, low=-1.0, high=1.0: _clamp(out, x, low, high),
     "leaky_relu": lambda out, x, slope=0.01: apply("leaky_relu", x.node, slope),
     "gelu": lambda out, x, approximate="none": apply("gelu_tanh" if approximate == "tanh" else "gelu", x.node),

@@ -3,7 +3,7 @@
 import ast
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,12 +13,12 @@ from coda_agent.compiler.runtime.fakes import empty_outputs
 from coda_agent.compiler.runtime.ops import schema_of, written_by
 from coda_agent.errors import InputError
 from coda_agent.primitives import Argument, parse, verify
-from coda_agent.runs.backward import gradient_refusal, literal
+from coda_agent.runs.backward import literal
 from coda_agent.runs.derivatives import every_derivative
 from coda_agent.runs.edits import require_unedited
 from coda_agent.runs.record import Record, digest
 from coda_agent.runs.storage import read_record
-from coda_agent.runs.winner import solved_derivatives, winner_guards
+from coda_agent.runs.winner import refused_gradients, solved_derivatives, winner_guards
 from coda_agent.tasks import Task, TensorInput, parse_task
 
 HEADER = '''\
@@ -63,7 +63,7 @@ DERIVATIVES = """
 # Each is a backward program. It takes the inputs, the `saved` values and the gradients of the `upstream` results, and
 # returns the `gradients` of those inputs. A call uses the first that has what it needs and whose `guards` hold.
 _DERIVATIVES = {derivatives}
-_forward = _DifferentiableOp(_forward, format={format}, derivatives=_DERIVATIVES)
+_forward = _DifferentiableOp(_forward, format={format}, derivatives=_DERIVATIVES{refused})
 """
 
 DERIVATIVE = """
@@ -156,9 +156,12 @@ def module_source(
         for at, entry in enumerate(task.declared)
     ]
     inputs, function = "\n".join(["{", *(f"    {cast}," for cast in casts), "}"]), function_name(task)
-    derivatives = [] if backward else _derivatives(forward, guards, notify)
+    refused = {} if backward else refused_gradients(forward.record, task)
+    for reason in dict.fromkeys(refused.values()):
+        notify(f"A backward pass may raise an error, since {reason}")
+    derivatives = [] if backward else _derivatives(forward, guards, refused, notify)
     # Two exports of one task may be loaded together, and compilers cache by an op's name.
-    content = forward.program, guards, (backward.program, backward.task.digest) if backward else derivatives
+    content = forward.program, guards, (backward.program, backward.task.digest) if backward else (derivatives, refused)
     name = f"{function}_{digest(repr(content))[:8]}"
     quantized = any(tensor.quantized for tensor in task.tensors)
     op = "quantized.ops import QuantizedProgramOp" if quantized else "compiler import ProgramOp"
@@ -172,17 +175,17 @@ def module_source(
     source += _op("forward", name, arguments, forward.program, guards)
     if backward:
         return source + _backward(f"{name}_backward", backward, forward, arguments)
-    if isinstance(derivatives, str):
-        return source + DERIVATIVES.format(derivatives=ascii(derivatives), format=FORMAT)
     fields = (asdict(each) | {"source": literal(each.source), "guards": literal(each.guards)} for each in derivatives)
     listed = "".join(DERIVATIVE.format(**each) for each in fields)
-    return source + DERIVATIVES.format(derivatives=f"[{listed}]", format=FORMAT)
+    refusals = f", refused={refused!a}" * bool(refused)
+    return source + DERIVATIVES.format(derivatives=f"[{listed}]", format=FORMAT, refused=refusals)
 
 
-def _derivatives(forward: Solved, guards: str, notify: Callable[[str], None]) -> list[Derivative] | str:
-    if refusal := gradient_refusal(forward.task):
-        notify(f"A backward pass will raise an error, since {refusal}")
-        return refusal
+def _derivatives(
+    forward: Solved, guards: str, refused: Collection[int], notify: Callable[[str], None]
+) -> list[Derivative]:
+    if all(at in refused for at in forward.task.differentiable):
+        return []
     path = Path(forward.origin)
     solved = solved_derivatives(path if path.is_dir() else path.parent, forward.task, forward.program)
     derived, reason = every_derivative(forward.task, forward.program, guards)

@@ -110,11 +110,16 @@ def from_module(
     dimensions = find_dimensions(script, [source.variable for source in inputs.sources], list(names), results)
     updates = any(source.role == "buffer" and storage(source.stand_in) in script.written for source in inputs.sources)
     notices = _notices(module, sources, constants, updates)
+    if script.unseen - {storage(source.stand_in) for source in inputs.sources if source.role == "buffer"}:
+        script.steering.append("changes a tensor in place with gradients off")
+    no_gradient = "".join(f"the module {what}" for what in script.steering[:1])
+    notices += [f"A winner will refuse a backward pass, since {no_gradient}."] * bool(no_gradient)
     name = task_name(name or type(module).__name__)
 
     def build(positive: bool) -> tuple[Task, list[Finding]]:
         declarations = {source.name: _declaration(source, dimensions, positive) for source in sources}
-        task = parse_task(write_task(name, _about(module), notices, declarations, reference, dimensions), name)
+        text = write_task(name, _about(module), notices, declarations, reference, dimensions)
+        task = parse_task(text + f"no_gradient: {no_gradient}\n" * bool(no_gradient), name)
         return task, _findings(task, module.training)
 
     task, findings = build(positive=False)
@@ -158,7 +163,7 @@ def _record(module: torch.nn.Module, examples: list[Any], kwargs: Mapping[str, A
         return inputs.add(attributes.get(id(tensor), "constant"), "buffer", tensor) if found is None else found
 
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), Recorder(inputs.script, adopt):
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), Recorder(inputs.script, adopt):
             returned = torch.func.functional_call(module, dict(state), arguments, keywords)
     except InputError:
         raise

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ _OPERATORS = {
 _PREFIXES = {"__invert__": "~", "neg": "-"}
 _REFLECTED = {"__rsub__": "-", "__rdiv__": "/", "__rtruediv__": "/", "__rpow__": "**"}
 _READS_VALUES = {f"Tensor.{name}" for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")}
+_STEERS = ("requires_grad", "grad_fn", "register_hook", "requires_grad_", "detach_")
+_TENSOR = re.compile(r"\b_h\d+\b(?!\.shape|\.device)")
 _META = torch.device("meta")
 
 
@@ -52,8 +55,18 @@ class Recorder(TorchFunctionMode):
         """`adopt` gives the stand-in for a tensor that the module got from elsewhere, making it an input."""
         super().__init__()
         self.script, self.adopt = script, adopt
+        self._detached: set[str] = set()  # the variables that were computed with gradients off
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        member = getattr(func, "__self__", func).__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        if not torch._C._is_fwd_grad_enabled():  # as it is inside `Function.forward`
+            self.script.steering.append("calls an autograd Function of its own")
+        elif member in _STEERS:  # a hook is often set only where a tensor requires a gradient
+            self.script.steering.append(f"uses `{member}`")
+        if func.__name__ == "__set__" and member == "data":
+            raise InputError("the module assigns to a tensor's `data`, which a task's reference cannot follow")
+        if member in _STEERS and func.__name__ not in ("__get__", "detach_"):
+            return None if func.__name__ == "__set__" else args[0]
         if func.__name__ == "__get__":
             return self._attribute(func, self._operand(args[0]))
         is_aten = isinstance(func, OpOverload) and func.namespace in ("aten", "prims")
@@ -91,7 +104,7 @@ class Recorder(TorchFunctionMode):
         if name == "nbytes":
             self.script.frozen += self._shape(tensor)
         if isinstance(value := getter(tensor), torch.Tensor):
-            self._assign(value, f"{self.script.write(tensor)}.{name}")
+            self._assign(value, self._stopped(f"{self.script.write(tensor)}.{name}"))
         return value
 
     def _record(self, call: Call) -> Any:
@@ -102,6 +115,7 @@ class Recorder(TorchFunctionMode):
         result = call.function(*map_aggregate(call.args, plain), **map_aggregate(call.kwargs, plain))
         written = [x for x, version in zip(operands, versions, strict=True) if x._version != version]
         self.script.written.update(map(storage, written))
+        self.script.unseen.update(storage(x) for x in written if _stops() and self._has_gradient(self.script.write(x)))
         if not written and any(result is operand for operand in operands):
             return result  # dropout in evaluation, a cast to the same dtype
         if not written and not any(isinstance(value, torch.Tensor) for value in leaves(result)):
@@ -109,10 +123,21 @@ class Recorder(TorchFunctionMode):
         if not call.name:
             raise InputError(f"the module calls `{call.function.__name__}`, which is not in PyTorch's public API")
         if written and not self._make_functional(call, result):
-            self.script.steps.append(Step(self._expression(call), mutated=frozenset(map(storage, written))))
+            self.script.steps.append(
+                Step(self._stopped(self._expression(call)), mutated=frozenset(map(storage, written)))
+            )
         else:
-            self._assign(result, self._expression(call))
+            self._assign(result, self._stopped(self._expression(call)))
+        if not _stops():
+            self._detached -= {x for x in self._detached if storage(self.script.values[x]) in map(storage, written)}
         return result
+
+    def _has_gradient(self, variable: str) -> bool:
+        return variable not in self._detached and self.script.values[variable].is_floating_point()
+
+    def _stopped(self, code: str) -> str:
+        """With gradients off, its tensors are detached."""
+        return _TENSOR.sub(lambda x: x[0] + ".detach()" * self._has_gradient(x[0]), code) if _stops() else code
 
     def _make_functional(self, call: Call, result: Any) -> bool:
         """Renames an in-place call to its plain form, unless another tensor shares the memory that it writes."""
@@ -136,6 +161,7 @@ class Recorder(TorchFunctionMode):
         unpacks = not isinstance(result, torch.Tensor)
         targets = tuple(self.script.declare(value) for value in (result if unpacks else [result]))
         self.script.steps.append(Step(f"{', '.join(targets)}{',' * unpacks} = {expression}", targets))
+        self._detached.update(x for x in targets if _stops() and _TENSOR.match(x))
 
     def _expression(self, call: Call) -> str:
         write = self.script.write
@@ -160,6 +186,11 @@ class Recorder(TorchFunctionMode):
             return self.script.write(index)
         parts = ["" if part is None else self.script.write(part) for part in (index.start, index.stop, index.step)]
         return ":".join(parts if parts[2] else parts[:2])
+
+
+def _stops() -> bool:
+    """Whether the module has switched gradients off. It is recorded with them on."""
+    return not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
 
 
 def _read_value(func: Callable[..., Any]) -> float:

@@ -64,7 +64,7 @@ def from_region(region: Region, sizes: Mapping[str, int], name: str, about: str)
     for value, example in zip(region.arguments, region.examples(sizes), strict=True):
         variables[variable := script.declare(example if value.shape is not None else _SCALARS[value.dtype])] = value
         arguments.append(example if value.shape is not None else script.number(script.values[variable], variable))
-    with torch.no_grad(), Recorder(script, adopt=lambda tensor: tensor):
+    with torch.enable_grad(), Recorder(script, adopt=lambda tensor: tensor):
         results = (replay := _Replay(region, script, arguments)).results()
     # Equal widths share a name, since a program may rely on that, as when it gives two products one block.
     names = dict(zip(replay.widths, size_names("", region.variables), strict=False))

@@ -30,6 +30,8 @@ class Script:
     frozen: list["Tracked"] = field(default_factory=list)  # numbers that escaped into Python, and so must not change
     inspected: set[str] = field(default_factory=set)  # the variables whose values Python has seen, if only to branch
     written: set[int] = field(default_factory=set)  # the storages that the module updates
+    unseen: set[int] = field(default_factory=set)  # those that it updates out of autograd's sight
+    steering: list[str] = field(default_factory=list)  # what it does to its gradient that no reference states
     _variables: dict[int, str] = field(default_factory=dict)
 
     def declare(self, value: Any) -> str:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import coda_agent
+from coda_agent.agent.rewriter import candidates
 from coda_agent.compiler import Executable
 from coda_agent.compiler.runtime.gradients import GradientWarning
 from coda_agent.graph import derivatives
@@ -18,6 +19,7 @@ from coda_agent.nn import dropout
 from coda_agent.quantized import quantize
 from coda_agent.tasks import builtin_solution
 from tests.nn.comparing import error
+from tests.tasks.samples import make_task
 
 pytestmark = pytest.mark.filterwarnings("error::coda_agent.compiler.runtime.gradients.GradientWarning")
 
@@ -275,6 +277,13 @@ def test_a_value_at_a_clamps_bound_gets_the_whole_gradient(load):
     x, w, state, _ = inputs()
     arguments = [x, w, state.detach().round().requires_grad_()]
     assert_same(kernel, lambda x, w, state: x @ w.T + state.clamp(0.0, 1.0), arguments)
+
+
+def test_the_rewriters_clamp_shares_no_gradient_with_a_tensor_that_is_its_bound(load):
+    task = make_task({"x": "fp32[M, N]", "low": "fp32[M, N]"}, "return x.clamp(min=low)", {"M": 64, "N": 64})
+    arguments = [x.detach().round().requires_grad_() for x in tensors((5, 12), (5, 12))]
+    kernel = load(candidates(task)[0])
+    torch.testing.assert_close(*(torch.autograd.grad(f(*arguments).sum(), arguments) for f in (kernel, torch.clamp)))
 
 
 def test_a_compiled_call_takes_a_second_float(load):
