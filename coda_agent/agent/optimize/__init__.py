@@ -9,10 +9,10 @@ from coda_agent.agent.authors import make_author
 from coda_agent.agent.optimize import timing
 from coda_agent.agent.optimize.report import RegionReport, Report, StepReport, unfused_in
 from coda_agent.agent.optimize.search import Search, Wishes
-from coda_agent.agent.optimize.subject import DEVICE, Mode, Subject, first_line
+from coda_agent.agent.optimize.subject import DEVICE, Mode, Subject
 from coda_agent.agent.optimize.survey import enter, regions_of, steps_of
 from coda_agent.agent.suite.places import Evaluate
-from coda_agent.errors import CompilerError, MachineError
+from coda_agent.errors import CompilerError, MachineError, one_line
 from coda_agent.evaluator.machine import find_machine
 from coda_agent.graph.library import LIBRARY_FILE, REWRITER, Library
 from coda_agent.runs.record import total_cost
@@ -69,7 +69,7 @@ def optimize(
         try:
             costs = timing.measured(subject, [step.mode for step in steps], libraries, find_machine(), progress)
         except Exception as error:  # the model may not fit, and the rest of the report is still wanted
-            notes.append(f"The whole step could not be measured, so it is estimated. {first_line(error)}")
+            notes.append(f"The whole step could not be measured, so it is estimated. {one_line(error)}")
     records = [job.record for job in search.asking if job.record]
     return Report(
         library=str(out),

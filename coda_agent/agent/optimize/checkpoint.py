@@ -12,16 +12,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, PADDED, TRAINING, Mode, first_line
-from coda_agent.errors import InputError
+from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, TRAINING, Mode
+from coda_agent.errors import InputError, one_line
 from coda_agent.graph.backend.explanation import Explanation, explain
 from coda_agent.nn import fusing
 from coda_agent.nn.fusing.finding import joined, parts
 from coda_agent.tasks.importer.kernelbench import Problem
 
+_PADDED = Mode("training with padding", gradients=True, variant=True)  # as under `Trainer`
+_CACHED = tuple(replace(mode, name=f"{mode.name} with a cache", variant=True) for mode in (TRAINING, INFERENCE))
+
 
 class Checkpoint:
-    """The step leaves out the head and the loss, which `fuse` runs on kernels that are no library's."""
+    """The step leaves out the head and the loss, which `fuse` runs on kernels that are no library's.
+
+    It has no cache, which would give each layer a graph of its own under torch.compile.
+    """
 
     def __init__(
         self, place: str, tokens: tuple[int, int], dtype: torch.dtype | None, autocast: torch.dtype | None
@@ -41,9 +47,10 @@ class Checkpoint:
             with torch.device("meta"):
                 self._model = self._made().train()
         except Exception as error:
-            raise InputError(f"cannot make a model from the configuration of {place}: {first_line(error)}") from error
-        self.modes = (TRAINING, INFERENCE, *[PADDED] * (self._model.main_input_name == "input_ids"))
-        self._no_cache = {"use_cache": False} if getattr(self.config.get_text_config(), "use_cache", False) else {}
+            raise InputError(f"cannot make a model from the configuration of {place}: {one_line(error)}") from error
+        self._caches = bool(getattr(self.config.get_text_config(), "use_cache", False))
+        pads = self._model.main_input_name == "input_ids"
+        self.modes = (TRAINING, INFERENCE, *[_PADDED] * pads, *_CACHED * self._caches)
         self._parts = parts(self._model)
         inside = {module for part in self._parts for module in part.modules()}
         for module in (module for module in self._model.modules() if module not in inside):
@@ -74,9 +81,9 @@ class Checkpoint:
                 outputs = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
             return tree_map_only(Tensor, _activation, outputs)
 
-        inputs: dict[str, Any] = self._inputs(self._model)
-        if mode is PADDED:
-            inputs |= self._no_cache | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+        inputs = self._inputs(self._model) | self._cache(mode in _CACHED)
+        if mode is _PADDED:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
             inputs["attention_mask"][0, -1] = 0
         for part in self._parts:
             part.forward = functools.partial(stand_in, part)
@@ -85,26 +92,28 @@ class Checkpoint:
                 self._model(**inputs)
         except Exception as error:
             batch = "x".join(map(str, self.tokens))
-            raise InputError(f"cannot run {self.name} on --tokens {batch}: {first_line(error)}") from error
+            raise InputError(f"cannot run {self.name} on --tokens {batch}: {one_line(error)}") from error
         return [(found[kind], count) for kind, count in calls.items()]
 
     def whole(self) -> Problem:
         with torch.device(DEVICE):
             model = self._made().train()
-        return Problem(model, (), self._inputs(model))
+        return Problem(model, (), self._inputs(model) | self._cache(False))
 
     def with_inductor(self, model: Any) -> Callable[..., Any]:
-        """Each layer is compiled. A cache would give each one a graph of its own, so there is none."""
         for part in parts(model):
             part.compile(dynamic=False)
-        return functools.partial(model, **self._no_cache)
+        return model
 
     def with_our_kernels(self, model: Any, library: Path | None) -> Callable[..., Any]:
         """Always through the back end. With no library, `nn.fuse` has other code for some families."""
         fusing.fuse(model, fusing.checked(model, True, library, None))
         return model
 
-    def _inputs(self, model: Any) -> dict[str, Tensor]:
+    def _cache(self, used: bool) -> dict[str, Any]:
+        return {"use_cache": used} if self._caches else {}
+
+    def _inputs(self, model: Any) -> dict[str, Any]:
         generator = torch.Generator(DEVICE).manual_seed(0)
         if model.main_input_name == "pixel_values":
             size = self.config.image_size

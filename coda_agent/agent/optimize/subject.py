@@ -46,7 +46,6 @@ class Mode:
 TRAINING = Mode("training", gradients=True)
 INFERENCE = Mode("inference", gradients=False, evaluates=True)
 NO_GRAD = Mode("no_grad in training mode", gradients=False, variant=True)
-PADDED = Mode("training with padding and no cache", gradients=True, variant=True)  # as under `Trainer`
 
 
 class Subject(Protocol):
@@ -110,10 +109,6 @@ class File:
 
 def sharing_parameters(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
 def _cause(error: Exception) -> str:

@@ -68,7 +68,7 @@ def test_a_configuration_has_the_regions_that_fuse_meets(tmp_path, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train()
     coda_agent.nn.fuse(model, library=Library.create(tmp_path).folder)
     with torch.compiler.config.patch(force_disable_caches=True):
-        model(torch.randint(50, (3, 10), device=DEVICE))
+        model(torch.randint(50, (3, 10), device=DEVICE), use_cache=False)
     assert met == {one.key for one in found}
 
 

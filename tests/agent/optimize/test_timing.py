@@ -7,7 +7,9 @@ import torch
 from coda_agent.agent.optimize import timing
 from coda_agent.agent.optimize.checkpoint import Checkpoint
 from coda_agent.agent.optimize.subject import INFERENCE, TRAINING, File
+from coda_agent.agent.optimize.survey import steps_of
 from coda_agent.evaluator.machine import find_machine
+from coda_agent.graph.backend.explanation import Explanation
 from tests.compiler.runtime.doubles import ScriptedClock
 from tests.nn.models import tiny
 
@@ -43,3 +45,18 @@ def test_a_llama_with_no_library_is_timed_on_the_rewriters_programs(tmp_path, mo
     monkeypatch.setattr("coda_agent.nn.fusing.parts.install", install := Mock())
     model = subject.with_our_kernels(subject.whole().model, None)
     assert {call.args[0] for call in install.call_args_list} == {*model.layers, model.norm}
+
+
+def test_no_contender_fills_a_cache_and_the_regions_are_captured_both_ways(tmp_path, monkeypatch):
+    tiny().config.save_pretrained(tmp_path)
+    subject, given = Checkpoint(str(tmp_path), (2, 8), None, None), set()
+    problem = subject.whole()
+    assert problem.model.config.use_cache and problem.model(**problem.kwargs).past_key_values is None
+
+    def explain(forward, args, kwargs, options):
+        given.add((torch.is_grad_enabled(), kwargs.get("use_cache")))
+        return Explanation((), (), ())
+
+    monkeypatch.setattr("coda_agent.agent.optimize.checkpoint.explain", explain)
+    steps_of(subject, subject.modes, print)
+    assert given >= {(True, True), (True, False), (False, True), (False, False)}
