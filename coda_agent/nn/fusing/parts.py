@@ -23,7 +23,7 @@ from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, To
 from coda_agent.graph.backend import compile_graph
 from coda_agent.graph.backend.donating import saved_tensors_kept
 from coda_agent.nn import standins
-from coda_agent.nn.fusing import caches, finding, obstacles, outer
+from coda_agent.nn.fusing import attention, caches, finding, obstacles, outer
 from coda_agent.nn.fusing.options import OPTIONS, Options, backend_options, options_of, set_options
 from coda_agent.nn.standins import STATE, Forward
 
@@ -84,9 +84,9 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
             if not (obstacle := graphs.failures.get(_switches(modules), "") if graphs.failures else ""):
                 try:
                     if not hooked and not caches.among(arguments):
-                        return graphs.run(forward, part, args, kwargs)
+                        return attention.run_around(modules, graphs.run, forward, part, args, kwargs)
                     with obstacles.without_hooks(hooked), caches.narrowed(modules, arguments):
-                        return graphs.run(forward, part, args, kwargs)
+                        return attention.run_around(modules, graphs.run, forward, part, args, kwargs)
                 except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # a graph is whole, so nothing has run
                     obstacle = _described(error)
     _fuse_blocks_within(part)
@@ -147,7 +147,8 @@ def _compiled(name: str, options: Options) -> Callable[..., Any]:
     def backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         obstacles.refuse_patched(graph_module)
         with saved_tensors_kept():
-            return compile_graph(graph_module, example_inputs, options=backend_options(options.library))
+            compile_piece = functools.partial(compile_graph, options=backend_options(options.library))
+            return attention.compile_around(graph_module, example_inputs, compile_piece)
 
     # Dynamo keeps graphs with the code object, and remembers by its name which sizes have varied.
     call.__code__ = call.__code__.replace(co_name=f"{name}_{abs(options.kind):x}")
