@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx.passes.split_module import split_module
@@ -114,7 +115,7 @@ def compile_around(graph_module: fx.GraphModule, example_inputs: Sequence[Any], 
     mode = TracingContext.get().fake_mode
     assert mode is not None
     compiler = _PieceCompiler(whole, compile_piece)
-    with mode:
+    with mode, enable_python_dispatcher():
         compiler.run(*tree_map_only(Tensor, mode.from_tensor, list(example_inputs)))
     for name, compiled in compiler.compiled.items():
         delattr(whole, name)

@@ -131,7 +131,7 @@ def _obstacle(head: nn.Module, name: str) -> str:
 
 def _head_forward(head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        outer.chunk_losses()
+        outer.chunk_losses(head)
     elif (call := _CALL.get()) is not None and call.head is head and call.saving == _saving_hooks():
         with call:
             return type(head).forward(head, *args, **kwargs)

@@ -18,6 +18,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import make_boxed_func
 
 from coda_agent.graph.backend import compile_graph
+from coda_agent.nn.fusing import changes
 from coda_agent.nn.fusing.options import OPTIONS, backend_options
 from coda_agent.nn.logits import Logits
 from coda_agent.nn.standins import Forward
@@ -36,11 +37,11 @@ def use_back_end(part: nn.Module) -> None:
     library = getattr(part, OPTIONS)[1]  # noqa: F841
     comptime(_ask_for_regions)
     if _is_outer():
-        for module in part.modules():
-            callable(type(module).forward)  # reading it gives it a guard
+        changes.guard(part)
 
 
-def chunk_losses() -> None:
+def chunk_losses(head: nn.Module) -> None:
+    changes.guard(head)
     comptime(_ask_for_losses)
 
 

@@ -6,7 +6,6 @@ cannot be one graph runs its own code, and the blocks within it are parts in tur
 """
 
 import functools
-import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,23 +13,20 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
-from torch._C._dynamo.guards import dict_version
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 
 from coda_agent.graph.backend import compile_graph
 from coda_agent.graph.backend.donating import saved_tensors_kept
 from coda_agent.nn import standins
-from coda_agent.nn.fusing import attention, caches, finding, obstacles, outer
+from coda_agent.nn.fusing import attention, caches, changes, finding, obstacles, outer
 from coda_agent.nn.fusing.options import OPTIONS, Options, backend_options, options_of, set_options
 from coda_agent.nn.standins import STATE, Forward
 
 # Dynamo's own limit is 8. It counts one `_Graphs`, whose graphs differ in sizes, and in whatever else the code reads.
 MOST_GRAPHS = 64
 _LOCK = threading.RLock()  # DataParallel's threads must not run a graph while Dynamo is tracing another
-_UNCALLED = ("__init__", "__setstate__")  # by a `forward`. Dynamo wraps these when it first runs
 INNER = "_coda_inner"  # a block within a part, which the part's own warning covers
 
 
@@ -43,7 +39,6 @@ class _Graphs:
 
 
 _GRAPHS: dict[tuple[Any, ...], _Graphs] = {}
-_CODE: dict[tuple[int, ...], list[Any]] = {}
 
 
 def install(part: nn.Module, name: str, options: Options) -> bool:
@@ -115,29 +110,13 @@ def _switches(modules: Sequence[nn.Module]) -> tuple[Any, ...]:
 def _graphs_for(forward: Forward, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> _Graphs:
     """Dynamo does not notice a function that is patched after it has traced it. So the code is part of our own key."""
     part, classes = modules[0], tuple(map(type, modules))
-    code = _code(classes, tuple(map(dict_version, _namespaces(classes))))
     own = [(at, state["forward"]) for at, state in enumerate(map(vars, modules)) if "forward" in state]
     patched = [(at, getattr(x, "__code__", type(x))) for at, x in own if not standins.is_stand_in(x)]
     call = part.training, torch.is_grad_enabled(), *[getattr(x, "dtype", type(x)) for x in arguments]
-    key = vars(part)[OPTIONS], forward, classes, id(code), call, *patched
+    key = vars(part)[OPTIONS], forward, classes, changes.code_of(classes), call, *patched
     if (graphs := _GRAPHS.get(key)) is None:
         graphs = _GRAPHS[key] = _Graphs(_compiled(type(part).__name__, options_of(part)))
     return graphs
-
-
-@functools.cache
-def _namespaces(classes: tuple[type, ...]) -> list[dict[str, Any]]:
-    """Where the code of these classes finds its methods, and PyTorch's functions."""
-    bases = dict.fromkeys(base for kind in (*classes, Tensor) for base in kind.__mro__[:-1])
-    return [vars(torch), vars(F), *[gc.get_referents(vars(base))[0] for base in bases]]  # `vars` is a proxy here
-
-
-@functools.lru_cache
-def _code(classes: tuple[type, ...], versions: tuple[int, ...]) -> list[Any]:
-    """The same list for as long as, and whenever again, those namespaces have the same functions."""
-    spaces = _namespaces(classes)
-    functions = [x for space in spaces for name, x in space.items() if callable(x) and name not in _UNCALLED]
-    return _CODE.setdefault(tuple(map(id, functions)), functions)
 
 
 def _compiled(name: str, options: Options) -> Callable[..., Any]:

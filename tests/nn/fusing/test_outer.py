@@ -6,8 +6,18 @@ from transformers.models.granite import modeling_granite
 
 import coda_agent
 from coda_agent import nn
+from coda_agent.nn.fusing import outer
 from tests.nn.comparing import assert_same
-from tests.nn.models import GRAPH, batch, linear_flops, loss_and_gradients, tiny, with_fused_copy
+from tests.nn.models import (
+    GRAPH,
+    as_traced,
+    assert_trains_alike,
+    batch,
+    linear_flops,
+    loss_and_gradients,
+    tiny,
+    with_fused_copy,
+)
 
 pytestmark = [pytest.mark.filterwarnings("error:.*unfused")]
 OURS = {"coda_agent::region", "coda_agent::cross_entropy"}
@@ -46,6 +56,17 @@ def test_another_back_end_is_given_graphs_with_our_ops():
 
     assert ops_of_a_step_that_matches(model, fused, torch.compile(fused, backend=backend)) >= OURS
     assert "coda_agent.region.default" in targets
+
+
+def test_a_later_hook_inside_a_layer_or_on_the_head_is_honoured(monkeypatch):
+    monkeypatch.setattr(outer, "compile_graph", as_traced)
+    model, fused = with_fused_copy(tiny("Granite", use_cache=False))
+    compiled = torch.compile(fused, backend="eager", fullgraph=True)
+    compiled(**batch())
+    for path in ("model.layers.0.mlp.up_proj", "lm_head"):
+        for each in (model, fused):
+            each.get_submodule(path).register_forward_hook(lambda module, _, output: 2 * output)
+        assert_trains_alike(model, fused, batch(), compiled)
 
 
 def test_a_model_with_a_graph_break_runs_as_if_it_were_not_compiled(traced):

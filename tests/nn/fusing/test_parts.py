@@ -57,6 +57,7 @@ PATCHES = {
     "an inner forward": (llama.LlamaMLP, "forward", doubled),
     "an inner call": (llama.LlamaMLP, "__call__", doubled),
     "a function in the file": (llama, "rotate_half", doubled),
+    "a function that is a module": (llama, "apply_rotary_pos_emb", lambda _: lambda q, k, *_: (q, k)),
     "a function's code": (llama.rotate_half, "__code__", lambda _: (lambda x: x).__code__),
     "F.linear": (F, "linear", doubled),
     "a tensor's method": (torch.Tensor, "pow", doubled),
