@@ -1,10 +1,8 @@
 """Times each block's candidate plans on the GPU, and remembers the fastest."""
 
 import math
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import triton
 from torch import Tensor
@@ -21,9 +19,8 @@ from coda_agent.compiler.runtime.executable import Executable, capturing, device
 from coda_agent.compiler.runtime.overlaps import check_distinct
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.compiler.target import Target
-from coda_agent.compiler.toolchain import binaries, hooks
+from coda_agent.compiler.toolchain import binaries, workers
 from coda_agent.compiler.toolchain.emitted import Emitted
-from coda_agent.primitives import parse, verify
 from coda_agent.primitives.ir import Argument, Program
 
 # Below this many operations and bytes a launch takes a few microseconds under any plan.
@@ -35,7 +32,6 @@ HOPELESS = 1.15  # a plan this much slower than the best, after one round, is ti
 PRIOR = 0.015  # the likeliest plan is kept unless another beats it by this much, since bursts differ by more
 COLD_BYTES = 128 << 20  # the most memory for copies of a block's inputs
 METHOD = 3  # raise it when the choices that are already in users' caches should be made again
-_ALL = slice(None)
 
 
 def lower(
@@ -51,10 +47,8 @@ def lower(
     candidates = candidate_plans(program, arguments, target, backend, plans)
     chosen = [some[0] for some in candidates]
     if tune and not target.interpreted:
-        for index, block in enumerate(program.blocks):
-            work = Workload(block, Memory(arguments), target)
-            if not backend and index not in (plans or ()) and CUBLAS.can_run(work):
-                candidates[index] += CUBLAS.plans(work)
+        if not backend:
+            candidates = _with_cublas(program, arguments, target, candidates, plans or ())
         chosen = _tuned(program, arguments, target, candidates)
     return Executable.of(lower_within_budget(program, arguments, target, chosen))
 
@@ -64,41 +58,73 @@ def precompile(program: Program, arguments: Sequence[Argument], target: Target, 
     _variants(program, arguments, target, candidate_plans(program, arguments, target, backend))
 
 
-def precompile_apart(
-    source: str, arguments: Sequence[Argument], target: Target, ranks: slice, chosen: Sequence[Any]
-) -> None:
-    """A share of `precompile`, for a worker process to do. `chosen` has its parent's caches and assembler."""
-    os.environ["CODA_AGENT_CACHE"], hooks.CHOSEN_FOLDER, hooks.CHOSEN_PTXAS = chosen
-    program = verify(parse(source), arguments)
-    _variants(program, arguments, target, candidate_plans(program, arguments, target), ranks)
+def compile_ahead(program: Program, arguments: Sequence[Argument], target: Target) -> None:
+    """Has the workers, if they were started, begin on all that `lower` will compile."""
+    if workers.are_started() and not target.interpreted:
+        candidates = _with_cublas(program, arguments, target, candidate_plans(program, arguments, target))
+        untimed = _untimed(_choices(program, arguments, target, candidates)) if choices.tuning_is_on() else {}
+        trials = [some if index in untimed else some[:1] for index, some in enumerate(candidates)]
+        binaries.compile_ahead(_kernels(program, arguments, target, trials), target)
+
+
+def _with_cublas(
+    program: Program,
+    arguments: Sequence[Argument],
+    target: Target,
+    candidates: list[list[Plan]],
+    fixed: Container[int] = (),
+) -> list[list[Plan]]:
+    works = [Workload(block, Memory(arguments), target) for block in program.blocks]
+    return [
+        [*some, *CUBLAS.plans(work)] if index not in fixed and CUBLAS.can_run(work) else some
+        for index, (work, some) in enumerate(zip(works, candidates, strict=True))
+    ]
+
+
+def _ranked(candidates: list[list[Plan]]) -> list[list[Plan]]:
+    """Every block's first plan, then every block's second, and so on."""
+    ranks = range(max(map(len, candidates), default=1))
+    return [[some[min(rank, len(some) - 1)] for some in candidates] for rank in ranks]
+
+
+def _kernels(
+    program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]
+) -> list[Emitted]:
+    drafts = [lower_with(program, arguments, target, dict(enumerate(plans))) for plans in _ranked(candidates)]
+    return [launch.work for draft in drafts for launch in draft.launches if isinstance(launch.work, Emitted)]
 
 
 def _variants(
-    program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]], ranks: slice = _ALL
+    program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]
 ) -> list[Executable]:
-    """The program under every block's first plan, then under every block's second, and so on."""
-    ranked = [
-        [some[min(rank, len(some) - 1)] for some in candidates] for rank in range(max(map(len, candidates), default=1))
-    ][ranks]
     if not target.interpreted:
-        drafts = [lower_with(program, arguments, target, dict(enumerate(plans))) for plans in ranked]
-        kernels = [launch.work for draft in drafts for launch in draft.launches if isinstance(launch.work, Emitted)]
+        binaries.compile_ahead(kernels := _kernels(program, arguments, target, candidates), target)
         binaries.compile_all(kernels, target)
-    return [Executable.of(lower_within_budget(program, arguments, target, plans)) for plans in ranked]
+    return [Executable.of(lower_within_budget(program, arguments, target, plans)) for plans in _ranked(candidates)]
+
+
+def _choices(
+    program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]
+) -> dict[int, tuple[object, Launch]]:
+    """For each block that is worth tuning, the key of its choice and its first launch."""
+    found: dict[int, tuple[object, Launch]] = {}
+    for launch in lower_with(program, arguments, target, dict(enumerate(some[0] for some in candidates))).launches:
+        if launch.block is None or launch.block in found:
+            continue
+        if len(plans := candidates[launch.block]) > 1 and (_worth_tuning(launch) or plans[-1].rest):
+            sizes = block_class(program.blocks[launch.block], Memory(arguments))
+            found[launch.block] = (launch.source, plans, sizes, target, triton.__version__, METHOD), launch
+    return found
+
+
+def _untimed(found: Mapping[int, tuple[object, Launch]]) -> dict[int, Launch]:
+    return {index: launch for index, (key, launch) in found.items() if not choices.recall(key)}
 
 
 def _tuned(program: Program, arguments: Sequence[Argument], target: Target, candidates: list[list[Plan]]) -> list[Plan]:
     chosen = [some[0] for some in candidates]
-    draft = lower_with(program, arguments, target, dict(enumerate(chosen)))
-    keys, untimed = {}, dict[int, Launch]()
-    for launch in draft.launches:
-        if launch.block is None or launch.block in keys:
-            continue
-        if len(candidates[launch.block]) > 1 and (_worth_tuning(launch) or candidates[launch.block][-1].rest):
-            sizes = block_class(program.blocks[launch.block], Memory(arguments))
-            keys[launch.block] = (launch.source, candidates[launch.block], sizes, target, triton.__version__, METHOD)
-            untimed |= {} if choices.recall(keys[launch.block]) else {launch.block: launch}
-    device = device_of(arguments)
+    found = _choices(program, arguments, target, candidates)
+    keys, untimed, device = {index: key for index, (key, _) in found.items()}, _untimed(found), device_of(arguments)
     if untimed and choices.may_time(device):
         trials = [some if index in untimed else some[:1] for index, some in enumerate(candidates)]
         variants = _variants(program, arguments, target, trials)

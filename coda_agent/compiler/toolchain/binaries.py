@@ -23,11 +23,12 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction, mangle_type
 
 from coda_agent.compiler import device
 from coda_agent.compiler.target import Target
-from coda_agent.compiler.toolchain import cache, hooks, ptx
+from coda_agent.compiler.toolchain import cache, hooks, ptx, workers
 from coda_agent.compiler.toolchain.emitted import Descriptor, Emitted, Parameter
 from coda_agent.errors import CompilerError, MachineError
 
@@ -75,7 +76,36 @@ def import_kernel(source: str) -> Any:
 
 def compile_all(kernels: Sequence[Emitted], target: Target) -> list[Any]:
     """Compile side by side. The results are kept on disk."""
-    requests = [(kernel.source, _signature(kernel), kernel.options, target) for kernel in kernels]
+    requests = [_request(kernel, target) for kernel in kernels]
+    workers.finish(_compile_one, requests)
+    return _compile_here(requests)
+
+
+def start_workers() -> None:
+    workers.start(_get_ready)
+
+
+def compile_ahead(kernels: Sequence[Emitted], target: Target) -> None:
+    """Hands them to the workers, if those were started, and does not wait."""
+    for kernel in kernels:
+        workers.begin(_compile_one, *_request(kernel, target))
+
+
+def _request(kernel: Emitted, target: Target) -> tuple[Any, ...]:
+    return kernel.source, _signature(kernel), kernel.options, target
+
+
+def _get_ready() -> None:
+    """What a process's first compilation would begin with."""
+    _compile_here([])
+    triton_key()
+
+
+def _compile_one(*request: Any) -> None:
+    _compile_here([request])
+
+
+def _compile_here(requests: Sequence[tuple[Any, ...]]) -> list[Any]:
     distinct = list(dict.fromkeys(requests))
     with TRITON_LANGUAGE, hooks.installed(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         _hash_device_functions()

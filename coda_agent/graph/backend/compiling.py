@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
+from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import one_line
 from coda_agent.graph.backend import inductor
 from coda_agent.graph.backend.deciding import Decider, Program
@@ -47,6 +48,8 @@ def compile_graph(
     try:
         record = Record.at(path := record_path(graph_module, given.library))
         with steady_floats_fixed(graph_module):
+            if not path.exists() and any(isinstance(x, Tensor) and x.is_cuda for x in example_inputs):
+                start_workers()  # which get ready while the graph is traced
             run = inductor.compile_with(graph_module, example_inputs, fuse, record.token, given.settings, finish)
         if visits:  # or else it came from the cache
             record = Record(record.token, [pair for met in visits for pair in met], record.timed | decider.timed)

@@ -1,7 +1,6 @@
 """Which program runs a region, if any does."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,12 @@ import triton
 
 from coda_agent.compiler.emit.portable.mainloops import fp32_precision
 from coda_agent.compiler.runtime import choices
-from coda_agent.compiler.runtime.tuning import LEAST_FLOPS
+from coda_agent.compiler.runtime.tuning import LEAST_FLOPS, compile_ahead
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache
+from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import CodaError, GuardError, one_line
-from coda_agent.graph.backend import precompiling, rival
+from coda_agent.graph.backend import rival
 from coda_agent.graph.backend.op import kernel_of
 from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Entry, Library
@@ -44,23 +44,22 @@ class Decider:
     runs_kernels: bool = True
     warnings: list[str] = field(default_factory=list)
     timed: dict[str, str | None] = field(default_factory=dict)  # the choices that its decisions rest on
-    _compiling: dict[Hashable, list[Future[None]]] = field(default_factory=dict)
+    _prepared: set[Hashable] = field(default_factory=set)
     _decided: dict[Hashable, Decision] = field(default_factory=dict)
 
     def prepare(self, places: Sequence[Place]) -> None:
         """Starts compiling what each will most likely run, so that `decide` has less to wait for."""
         for place in places:
-            if self.runs_kernels and _device(place).type == "cuda" and _identity(place) not in self._compiling:
+            if self.runs_kernels and _device(place).type == "cuda" and _identity(place) not in self._prepared:
+                self._prepared.add(_identity(place))
                 with suppress(Exception), outside_any_trace():  # `decide` reports whatever is wrong
                     source = (self.library and self.library.program(place.region)) or programs(place.region)[0]
-                    timed = _is_worth_timing(place) and choices.tuning_is_on()
-                    self._compiling[_identity(place)] = precompiling.begin(
-                        source, place.region.examples(place.sizes), Target.of(_device(place)), every_plan=timed
-                    )
+                    arguments = place.region.examples(place.sizes)
+                    start_workers()
+                    compile_ahead(verify(parse(source), arguments), arguments, Target.of(_device(place)))
 
     def decide(self, place: Place) -> Decision:
         if (key := _identity(place)) not in self._decided:
-            wait(self._compiling.get(key, ()), precompiling.PATIENCE)
             try:
                 with outside_any_trace():
                     self._decided[key] = self._decide(place)
