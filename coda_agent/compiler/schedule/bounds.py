@@ -19,6 +19,12 @@ def lower_bounds(problem: Problem) -> dict[str, int]:
     return busy_ticks(problem) | {"recurrence": least}
 
 
+def lower_bound(problem: Problem) -> int:
+    """The greatest of them. A unit's is found far sooner, and mostly leaves room for every recurrence."""
+    busiest = max(busy_ticks(problem).values(), default=0)
+    return busiest if _earliest(problem, busiest) is not None else max(lower_bounds(problem).values())
+
+
 def serial_ticks(problem: Problem) -> int:
     """No optimal interval is longer: it would hold a tick in which nothing runs and no delay is pending."""
     reach = [op.duration for op in problem.operations]

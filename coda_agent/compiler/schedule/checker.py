@@ -1,8 +1,9 @@
-"""Judges a schedule by playing it tick by tick. It shares nothing with the solver but the problem's data."""
+"""Judges a schedule by playing it. It shares nothing with the solver but the problem's data."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from coda_agent.compiler.schedule.problem import LOADER, REGISTERS, SHARED, Edge, Problem, Schedule
 
@@ -37,8 +38,14 @@ def usage(problem: Problem, schedule: Schedule) -> Usage:
     rings: dict[str, int] = {}
 
     def hold(table: Counter[int], first: int, until: int, amount: int) -> None:
-        for tick in range(first, until):
-            table[tick % schedule.interval] += amount
+        """A table has, for each tick of the interval, how much more is held than at the one before."""
+        if first < until:
+            table[0] += amount * (until // schedule.interval - first // schedule.interval)
+            table[first % schedule.interval] += amount
+            table[until % schedule.interval] -= amount
+
+    def most(table: Counter[int]) -> int:
+        return max(accumulate(table[tick] for tick in sorted(table)), default=0)
 
     for index, (op, start, group) in enumerate(zip(problem.operations, schedule.starts, schedule.groups, strict=True)):
         end = start + op.duration
@@ -74,9 +81,9 @@ def usage(problem: Problem, schedule: Schedule) -> Usage:
             hold(registers[schedule.groups[target]], first, first + problem.operations[target].duration, op.size)
 
     return Usage(
-        units={unit: max(table.values(), default=0) for unit, table in units.items()},
-        memories={memory: max(table.values(), default=0) for memory, table in memories.items()},
-        registers={group: max(table.values(), default=0) for group, table in registers.items()},
+        units={unit: most(table) for unit, table in units.items()},
+        memories={memory: most(table) for memory, table in memories.items()},
+        registers={group: most(table) for group, table in registers.items()},
         rings=rings,
     )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from coda_agent.compiler.schedule.bounds import least_length, lower_bounds, serial_ticks
+from coda_agent.compiler.schedule.bounds import least_length, lower_bound, lower_bounds, serial_ticks
 from coda_agent.compiler.schedule.checker import violations
 from coda_agent.compiler.schedule.problem import REGISTERS, Problem, Schedule
 from coda_agent.errors import CodaError, CompilerError
@@ -41,7 +41,7 @@ class _Outcome:
 
 
 def solve(problem: Problem, effort: float = EFFORT) -> Solution:
-    bound = max(lower_bounds(problem).values())
+    bound = lower_bound(problem)
     best = _best_at(problem, bound, effort)
     schedule, optimal = best.schedule, True
     if schedule is None:
@@ -110,7 +110,7 @@ def _least_interval(problem: Problem, least: int, most: int, effort: float) -> _
 
 
 def _any_schedule(problem: Problem, most: int, effort: float) -> _Outcome:
-    least = max(lower_bounds(problem).values())
+    least = lower_bound(problem)
     greedy = _search(problem, max(least, most), most, effort / 10, greedy=True)
     return greedy if greedy.schedule else _search(problem, least, most, effort)
 

@@ -12,7 +12,7 @@ from coda_agent.compiler.plan.dense.costs import TileCosts, tile_costs
 from coda_agent.compiler.plan.dense.tile_loop import TileLoop, step_graph
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.compiler.schedule.binding import bind
-from coda_agent.compiler.schedule.bounds import busy_ticks, lower_bounds
+from coda_agent.compiler.schedule.bounds import busy_ticks, lower_bound
 from coda_agent.compiler.schedule.checker import usage, violations
 from coda_agent.compiler.schedule.graph import Graph
 from coda_agent.compiler.schedule.machine import GROUP_BYTES, h100
@@ -69,8 +69,12 @@ class BlockSchedule:
     def solution(self) -> Solution:
         return solve_once(self.problem)
 
+    @functools.cached_property
+    def _bound(self) -> int:
+        return lower_bound(self.problem)
+
     def least_cycles(self, tiles: int) -> float:
-        return self._cycles(tiles, max(lower_bounds(self.problem).values()))
+        return self._cycles(tiles, self._bound)
 
     def cycles(self, tiles: int) -> float:
         """For a multiprocessor that makes this many tiles, in cycles of a clock that power does not limit."""
