@@ -222,6 +222,28 @@ def steps(
     raise typer.Exit(int("Not timed" in _publish("steps", tables, out, json, "transformers")["tables"]))
 
 
+@bench.command("first-step")
+def first_step(
+    workload: Annotated[str, typer.Argument(metavar="[WORKLOAD]", help="A decoder of `bench steps`.")] = "llama-1b",
+    layers: Annotated[int, typer.Option(min=1, metavar="N", help="The model's depth.")] = 32,
+    out: Out = _OUT,
+    json: JsonFlag = False,
+) -> None:
+    """Time a deep model's first step, with cold and warm caches, beside torch.compile. Needs the hf extra."""
+    _require_transformers("first-step")
+    from coda_agent.bench.cases import require_known
+    from coda_agent.bench.first_step import case_of, measure
+    from coda_agent.bench.steps import WORKLOADS
+
+    require_known("workload", [workload], [name for name, each in WORKLOADS.items() if "head_dim" in each.settings])
+
+    def tables(machine: "Machine") -> dict[str, Any]:
+        case = case_of(WORKLOADS[workload].model_type, WORKLOADS[workload].settings, layers, machine.device)
+        return {"case": case, "tables": measure(case, out, warn)}
+
+    _publish("first-step", tables, out, json, "transformers", needs_gpu=False)
+
+
 def _require_transformers(command: str) -> None:
     if not find_spec("transformers"):
         raise InputError(f"bench {command} needs transformers: pip install 'coda-agent[hf]'")
