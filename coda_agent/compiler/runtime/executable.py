@@ -8,21 +8,21 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import accumulate, repeat
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from coda_agent.compiler.emit.kernels import Gemm
 from coda_agent.compiler.lowering import Lowered
-from coda_agent.compiler.memory import Copy, only_reshapes
+from coda_agent.compiler.memory import Copy, Strided, only_reshapes
 from coda_agent.compiler.runtime import cublas
 from coda_agent.compiler.runtime.indices import IndexChecks
 from coda_agent.compiler.runtime.launcher import Launcher, Values, allocator, caller_on, launcher
 from coda_agent.compiler.runtime.overlaps import OverlapChecker, check_apart
 from coda_agent.compiler.target import Target
-from coda_agent.compiler.toolchain.emitted import Emitted
+from coda_agent.compiler.toolchain.emitted import Descriptor, Emitted
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Argument, Shape, parts_of, quantization_of
 from coda_agent.primitives.meaning import check_guards
@@ -31,6 +31,17 @@ Allocate = Callable[[Shape, torch.dtype, torch.device], Tensor]
 Slots = Sequence[Any]
 
 SMALL_BYTES, ALLOCATION_ALIGNMENT = 1 << 20, 512  # as in PyTorch's CUDA allocator
+
+
+class HandedOver(list[Any]):
+    """Arguments that a call may take out of the list, so that each is freed after its last launch unless it is held."""
+
+
+class _Stage(NamedTuple):
+    # Each buffer to allocate first: its slot, its allocator, and the other slots that lie in it, with their offsets.
+    new: Sequence[tuple[int, Callable[[], Tensor], Sequence[tuple[int, int]]]]
+    step: Launcher | Copy | None
+    spent: Sequence[int]  # the slots that nothing needs afterwards
 
 
 @dataclass(frozen=True)
@@ -134,27 +145,42 @@ class _Runner:
             _step(launch.work, compiled, target, device)
             for launch, compiled in zip(executable.launches, executable.compiled(), strict=True)
         ]
-        self.readers = [*map(_reader, arguments), *[Tensor.data_ptr] * len(executable.allocations)]
+        self.readers = [*map(_reader, arguments)]
         self.allocations = list(executable.allocations)
+        self.unmade: list[Any] = [None] * len(self.allocations)
         self.written, self.overlaps = program.mutated, OverlapChecker(arguments, program.mutated)
         self.checks = IndexChecks(executable, arguments, device) if program.checks else None
         self.outputs = [(slots[view.buffer], view) for view in program.outputs]
         # How often PyTorch sees each slot. Kernels see only addresses.
-        uses = Counter(slots[view.buffer] for view in (*program.outputs, *(check.indices for check in program.checks)))
+        results = [*program.outputs, *(check.indices for check in program.checks)]
+        uses = Counter(slots[view.buffer] for view in results)
         uses.update(slot for step in self.steps if isinstance(step, Copy) for slot in (step.source, step.destination))
         self._allocate_outputs_as_viewed(len(arguments), uses)
-        self.allocators = [allocator(shape, dtype, device) for shape, dtype in self.allocations]
-        self._pool_small_buffers(len(arguments), uses)
+        needs = [_slots_of(launch.work) for launch in executable.launches]
+        self.stages = self._stages(needs, {slots[view.buffer] for view in results}, uses)
 
-    def _pool_small_buffers(self, first_slot: int, uses: Counter[int]) -> None:
-        """An allocation costs a microsecond. So the small buffers that only kernels see lie in the first one's."""
-        sizes = enumerate((math.prod(shape) * dtype.itemsize for shape, dtype in self.allocations), first_slot)
-        small = {slot: size for slot, size in sizes if not uses[slot] and 0 < size < SMALL_BYTES}
+    def _stages(self, needs: Sequence[set[int]], kept: set[int], uses: Counter[int]) -> list[_Stage]:
+        """A buffer lives from the first launch that needs it to the last. Those that are `kept` live on."""
+        count, last = len(self.readers), {slot: at for at, some in enumerate(needs) for slot in some}
+        sizes = enumerate((math.prod(shape) * dtype.itemsize for shape, dtype in self.allocations), count)
+        # An allocation costs a microsecond. So the small buffers that only kernels see lie in the first one's.
+        small = {slot: size for slot, size in sizes if slot in last and not uses[slot] and 0 < size < SMALL_BYTES}
         *offsets, total = accumulate((size + -size % ALLOCATION_ALIGNMENT for size in small.values()), initial=0)
-        self.pooled = [(slot, min(small), offset) for slot, offset in zip(small, offsets, strict=True) if offset]
-        for slot, first, _ in self.pooled:
-            self.allocators[first - first_slot] = allocator((total,), torch.uint8, self.device)
-            self.allocators[slot - first_slot] = repeat(torch.empty(0, device="cpu")).__next__
+        stages, made = [], set(range(count))
+        # The last stage has no launch. It makes any result that none writes, such as an empty one.
+        for at, (step, some) in enumerate(zip([*self.steps, None], [*needs, kept], strict=True)):
+            new = [
+                (slot, allocator(*self.allocations[slot - count], self.device), ())
+                for slot in sorted(some - made - small.keys())
+            ]
+            if not (some - made).isdisjoint(small):
+                parts = tuple(zip(small, offsets, strict=True))[1:]
+                new.append((min(small), allocator((total,), torch.uint8, self.device), parts))
+                made.update(small)
+            made.update(some)
+            if step or new:
+                stages.append(_Stage(new, step, [slot for slot in some - kept - small.keys() if last[slot] == at]))
+        return stages
 
     def _allocate_outputs_as_viewed(self, first_slot: int, uses: Counter[int]) -> None:
         """A reshape costs as much as an allocation, and most outputs need none."""
@@ -165,23 +191,41 @@ class _Runner:
 
     def run(self, arguments: Sequence[Argument], allocate: Allocate | None, check: bool) -> tuple[Tensor, ...]:
         checks = self.checks if check and self.checks and self.checks.begin(arguments) else None
-        slots, values = self.fill(arguments, allocate)
+        slots, values = [*arguments, *self.unmade], [*map(operator.call, self.readers, arguments), *self.unmade]
         if self.written:
             self.announce_writes(slots, values)
-        self.start(self.steps, slots, values)
+        if allocate:
+            slots, values = self.fill(arguments, allocate)
+            self.start(self.steps, slots, values)
+        else:
+            if type(arguments) is HandedOver:
+                arguments.clear()
+            self._run_stages(slots, values)
         if checks:
             checks.finish(slots)
         return tuple([view.of(slots[slot]) if view.steps else slots[slot] for slot, view in self.outputs])
 
-    def fill(self, arguments: Sequence[Argument], allocate: Allocate | None) -> tuple[Slots, Values]:
-        if allocate:
-            slots = [*arguments, *(allocate(shape, dtype, self.device) for shape, dtype in self.allocations)]
-        else:
-            slots = [*arguments, *map(operator.call, self.allocators)]
-        values = list(map(operator.call, self.readers, slots))
-        for slot, first, offset in () if allocate else self.pooled:
-            values[slot] = values[first] + offset
-        return slots, values
+    def _run_stages(self, slots: list[Any], values: list[Any]) -> None:
+        """PyTorch's allocator gives freed memory only to later work on the same stream."""
+        for new, step, spent in self.stages:
+            for slot, allocate, parts in new:
+                slots[slot] = allocate()
+                values[slot] = slots[slot].data_ptr()
+                for part, offset in parts:
+                    values[part] = values[slot] + offset
+            if isinstance(step, Copy):
+                self.start([step], slots, values)
+            elif step:
+                step(values)
+            for slot in spent:
+                slots[slot] = None
+
+    def fill(self, arguments: Sequence[Argument], allocate: Allocate | None) -> tuple[list[Any], list[Any]]:
+        """Every buffer at once."""
+        allocate = allocate or (lambda *what: allocator(*what)())
+        buffers = [allocate(shape, dtype, self.device) for shape, dtype in self.allocations]
+        values = [*map(operator.call, self.readers, arguments), *map(Tensor.data_ptr, buffers)]
+        return [*arguments, *buffers], values
 
     def announce_writes(self, slots: Slots, values: Values) -> None:
         self.overlaps.check(values)
@@ -202,6 +246,14 @@ def _step(work: Emitted | Gemm | Copy, compiled: Any, target: Target, device: to
     if isinstance(work, Emitted):
         return launcher(work, compiled, target, device)
     return work if isinstance(work, Copy) else cublas.launcher(work)
+
+
+def _slots_of(work: Emitted | Gemm | Copy) -> set[int]:
+    if isinstance(work, Copy):
+        return {work.source, work.destination}
+    given = work.tensors if isinstance(work, Gemm) else [parameter.value for parameter in work.parameters]
+    tensors = [value.tensor if isinstance(value, Descriptor) else value for value in given]
+    return {tensor.slot for tensor in tensors if isinstance(tensor, Strided)}
 
 
 def _reader(argument: Argument) -> Callable[[Any], Any]:

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from coda_agent.graph.backend.op import REGION
 from coda_agent.graph.regions.editing import add_before
 from coda_agent.graph.regions.replacing import full_order, refresh_values
 from coda_agent.primitives.dropout import LEVELS
@@ -47,9 +48,31 @@ def seed_dropouts(module: fx.GraphModule) -> None:
         # For any other use of the mask. If there is none, this is dead code.
         mask.replace_all_uses_with(_plain_mask(mask, p, seed))
     if masks:
+        _space_seeds(module.graph, old)
         module.graph.eliminate_dead_code()
         refresh_values(module.graph, old)
         module.recompile()
+
+
+def _space_seeds(graph: fx.Graph, old: set[fx.Node]) -> None:
+    """With every second one unused, each is on a 16-byte boundary, as a region's kernels expect."""
+    for node in graph.nodes:
+        if node.target in (inductor_prims.seeds, inductor_prims.lookup_seed):
+            at = int(node.target is inductor_prims.lookup_seed)
+            node.update_arg(at, 2 * node.args[at])
+            if not at:
+                old.discard(node)
+                del node.meta["val"]
+
+
+def read_seeds_in_place(module: fx.GraphModule) -> None:
+    """Inductor would launch a kernel to copy each seed that a region takes."""
+    for node in module.graph.find_nodes(op="call_function", target=inductor_prims.lookup_seed):
+        if any(user.target is REGION for user in node.users):
+            seeds, index = node.args
+            node.target, node.args = aten.select.int, (seeds, 0, index)
+            node.meta["val"] = seeds.meta["val"][index]
+    module.recompile()
 
 
 def _laid_out_as(place: fx.Node, result: fx.Node) -> fx.Node:

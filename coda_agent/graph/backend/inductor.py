@@ -15,7 +15,7 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherP
 from torch._inductor.virtualized import V
 
 from coda_agent.graph.backend.donating import compiler_settings
-from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, seed_dropouts
+from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, read_seeds_in_place, seed_dropouts
 from coda_agent.graph.regions.kinds import is_view
 from coda_agent.graph.saving import partition
 from coda_agent.primitives.dropout import dropped
@@ -126,6 +126,7 @@ def _finish(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> An
 
     for op in rules:
         register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(decompose)
+    read_seeds_in_place(graph)
     with V.set_fake_mode(detect_fake_mode([node.meta.get("val") for node in graph.graph.nodes])):
         for module in graph.modules():
             if isinstance(module, fx.GraphModule) and patterns.apply(module):

@@ -22,7 +22,7 @@ from torch._inductor.virtualized import V
 
 from coda_agent.compiler.memory import TMA_ALIGNMENT
 from coda_agent.compiler.runtime import choices
-from coda_agent.compiler.runtime.executable import Executable, capturing
+from coda_agent.compiler.runtime.executable import Executable, HandedOver, capturing
 from coda_agent.compiler.runtime.kernel import MAX_REMEMBERED, Kernel
 from coda_agent.compiler.runtime.ops import is_watched
 from coda_agent.errors import CodaError, GuardError
@@ -86,8 +86,12 @@ class Runner:
         self.reference = scope["reference"]
 
     def call(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-        """The op, without the dispatcher's time unless something would miss it."""
-        return REGION(self.text, tensors, numbers) if is_watched() else self.run(tensors, numbers)
+        """The op, without the dispatcher's time unless something would miss it. It may empty the list of tensors."""
+        if is_watched():
+            return REGION(self.text, tensors, numbers)
+        handed = HandedOver(tensors)
+        tensors.clear()
+        return self.run(handed, numbers)
 
     def run(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
         arguments = self.arguments([*tensors], numbers) if numbers else tensors
@@ -147,13 +151,22 @@ def _run(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
 
 
 def _write_call(node: Any, write_line: Callable[[str], None]) -> None:
-    """For Inductor's Python code, which then reads the text once, as it is loaded."""
-    code, (text, tensors, numbers) = V.graph.wrapper_code, node.codegen_args()
+    """For Inductor's Python code, which then reads the text once, as it is loaded.
+
+    The code lets go beforehand of each tensor that it would free afterwards, so the call can free it sooner.
+    """
+    graph, name, (text, tensors, numbers) = V.graph, node.get_name(), node.codegen_args()
+    code, freed = graph.wrapper_code, {x.get_name() for x in node.inputs} & set(graph.scheduler.buffer_names_to_free)
+    spent = sorted(x for x in freed if x in graph.graph_inputs or code.can_reuse(graph.get_buffer(x)))
+    graph.never_reuse_buffers.update(spent)
     while hasattr(code, "parent_wrapper"):
         code = code.parent_wrapper
-    code.add_import_once(f"from {__name__} import prepared as prepared_region")
-    code.header.writeline(f"region_{node.get_name()} = prepared_region({text})")
-    write_line(f"{node.get_name()} = region_{node.get_name()}({tensors}, {numbers})")
+    code.add_import_once(f"from {__name__} import prepared")
+    code.header.writeline(f"region_{name} = prepared({text})")
+    write_line(f"{name} = {tensors}")
+    if spent:
+        write_line(f"{' = '.join(spent)} = None")
+    write_line(f"{name} = region_{name}({name}, {numbers})")
 
 
 def _empty_outputs(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:

@@ -1,9 +1,11 @@
+import weakref
 from unittest.mock import create_autospec
 
 import pytest
 import torch
 
 from coda_agent.compiler import Kernel
+from coda_agent.compiler.runtime import executable, interpreter
 from coda_agent.graph.backend import op
 from coda_agent.graph.backend.op import REGION, Fused, prepared
 
@@ -58,3 +60,22 @@ def test_inductors_code_goes_through_the_dispatcher_only_for_a_profiler(monkeypa
     assert "coda_agent::region" in {event.key for event in profile.key_averages()}
     monkeypatch.setattr(op, "runner_of", None)
     torch.testing.assert_close(compiled(x, w), [(x @ w.T * 0.5).T])
+
+
+def test_each_tensor_lives_from_its_first_launch_to_its_last_unless_it_is_held(monkeypatch):
+    def allocator(*what):
+        make = original(*what)
+        return lambda: (made.append(weakref.ref(tensor := make())), tensor)[1]
+
+    def launch(kernel, values):
+        alive.append([reference() is not None for reference in made])
+
+    made, alive, original = [], [], executable.allocator
+    monkeypatch.setattr(executable, "allocator", allocator)
+    monkeypatch.setattr(executable, "SMALL_BYTES", 0)
+    monkeypatch.setattr(interpreter, "run", launch)
+    blocks = [f"    with gemm({x}, w) as acc:\n        {y} = store(acc)\n" for x, y in ("xa", "ab", "bc")]
+    arguments = executable.HandedOver([torch.randn(4, 16), w := torch.randn(16, 16)])
+    made += [weakref.ref(arguments[0]), weakref.ref(w)]
+    Kernel(f"def kernel(x, w):\n{''.join(blocks)}    return c\n").executable(*arguments).run(arguments)
+    assert alive == [[True, True, True], [False, True, True, True], [False, True, False, True, True]]
