@@ -118,6 +118,7 @@ class Kernel:
             size_class = device, self.precision(), class_of(program, arguments)
             plans = self._plans.get(size_class)
             executable = lower(program, arguments, Target.of(device), self.backend, self.tune and not plans, plans)
+        arguments.clear()  # lowering leaves cycles that hold this list, which would keep the tensors alive
         executable = replace(executable, lazy=lazy) if lazy else executable
         if plans or not capturing(device):  # nothing can be tuned during a capture, so a later call should try again
             remember(self._plans, size_class, plans or executable.plans)
