@@ -39,7 +39,7 @@ class Fused:
 
     @functools.cached_property
     def text(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
 
     def emit(self, graph: fx.Graph, arguments: Sequence[Any], outputs: int) -> list[fx.Node]:
         tensors = [x for at, x in enumerate(arguments) if at not in self.numbers]
