@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx.passes.split_module import split_module
@@ -135,4 +136,5 @@ class _PieceCompiler(fx.Interpreter):
         is_placeholder = int(target.rpartition("_")[2]) % 2
         with unset_fake_temporarily():
             self.compiled[target] = piece.forward if is_placeholder else self.compile_piece(piece, args)
-        return piece(*args)
+        with _disable_saved_tensors_hooks_during_tracing():  # or checkpointing would count these too
+            return piece(*args)

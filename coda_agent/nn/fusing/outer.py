@@ -38,6 +38,7 @@ def use_back_end(part: nn.Module) -> None:
     comptime(_ask_for_regions)
     if _is_outer():
         changes.guard(part)
+        comptime(_allow_writes_under_checkpointing)
 
 
 def chunk_losses(head: nn.Module) -> None:
@@ -66,6 +67,9 @@ class _Compiler:
     def _finish(self, graph_module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
         for node in graph_module.graph.nodes:  # our partitioner has obeyed these tags, and theirs must not
             node.meta.pop("recompute", None)
+        # Checkpointing's operators that replay random numbers cannot be traced again. Only Inductor takes them.
+        if any(getattr(node.target, "__name__", "").endswith("_rng_state") for node in graph_module.graph.nodes):
+            return make_boxed_func(graph_module.forward)
         return make_boxed_func(self.theirs(graph_module, list(example_inputs)))
 
 
@@ -97,6 +101,13 @@ def _is_outer() -> bool:
 
 def _ask_for_regions(context: Any) -> None:
     _compiler().options = backend_options(context.get_local("library").as_python_constant())
+
+
+def _allow_writes_under_checkpointing(context: Any) -> None:
+    """transformers' attention sets and resets a global, for which Dynamo would not trace a checkpointed layer."""
+    settings, output = torch._dynamo.config, context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if not settings.skip_fwd_side_effects_in_bwd_under_checkpoint:
+        output.add_cleanup_hook(settings._make_closure_patcher(skip_fwd_side_effects_in_bwd_under_checkpoint=True)())
 
 
 def _ask_for_losses(context: Any) -> None:

@@ -30,10 +30,11 @@ def layers_seen(monkeypatch):
 
 def test_layers_share_a_graph_on_each_side_of_it(traced, layers_seen):
     model, fused = with_fused_copy(tiny(num_hidden_layers=3, attn_implementation="opaque"))
+    fused.gradient_checkpointing_enable()
     assert_trains_alike(model, fused, batch(), tolerance=1e-4)
     products = [len(each.graph.find_nodes(op="call_function", target=torch._C._nn.linear)) for each in traced]
     assert products[:2] == [3, 4] and sum(products) == 7
-    assert layers_seen == [0, 1, 2] * 2 and linear_flops(fused) == 0
+    assert layers_seen == [0, 1, 2, 2, 1, 0, 0, 1, 2] and linear_flops(fused) == 0
     assert not transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._local_mapping
 
 

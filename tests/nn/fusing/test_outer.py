@@ -26,6 +26,7 @@ OURS = {"coda_agent::region", "coda_agent::cross_entropy"}
 @pytest.fixture(autouse=True)
 def fuse_whatever_it_costs(monkeypatch):
     monkeypatch.setenv("CODA_AGENT_TUNING", "off")
+    monkeypatch.setenv("CODA_AGENT_FAMILIES", "0")
 
 
 def ops_of_a_step_that_matches(model, fused, compiled, device="cpu"):
@@ -56,6 +57,14 @@ def test_another_back_end_is_given_graphs_with_our_ops():
 
     assert ops_of_a_step_that_matches(model, fused, torch.compile(fused, backend=backend)) >= OURS
     assert "coda_agent.region.default" in targets
+
+
+@pytest.mark.slow
+def test_a_checkpointed_model_compiles_whole_after_a_call_that_left_transformers_hooks():
+    model, fused = with_fused_copy(tiny("Llama", use_cache=False))
+    nn.unfuse(fused)(**batch(), output_hidden_states=True)
+    nn.fuse(fused).gradient_checkpointing_enable()
+    assert ops_of_a_step_that_matches(model, fused, torch.compile(fused, backend="aot_eager", fullgraph=True)) >= OURS
 
 
 def test_a_later_hook_inside_a_layer_or_on_the_head_is_honoured(monkeypatch):
