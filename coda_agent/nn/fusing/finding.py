@@ -1,4 +1,4 @@
-"""Finds the parts of a model by its structure: the layers, the norms beside them, and the head."""
+"""Finds the parts of a model by its structure: the layers, the norms and patch embeddings beside them, and the head."""
 
 import inspect
 from collections import Counter
@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from torch import nn
+
+from coda_agent.graph.backend.patches import cuts_patches
 
 Named = tuple[str, nn.Module]
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -24,10 +26,11 @@ def layers(module: nn.Module, path: str = "") -> Iterator[Named]:
 
 
 def parts(model: nn.Module, path: str = "") -> dict[nn.Module, str]:
-    """What is compiled: each layer, and each norm that the layers' holder applies before or after them."""
+    """What is compiled: each layer, and each norm or patch embedding that the layers' holder applies beside them."""
     found = {layer: name for name, layer in layers(model)}
     for name, holder in holders(model, found).items():
-        found |= {norm: joined(name, inner) for inner, norm in members(holder) if _is_norm(norm) and norm not in found}
+        beside = {member: joined(name, inner) for inner, member in members(holder) if member not in found}
+        found |= {member: at for member, at in beside.items() if _is_norm(member) or _embeds_patches(member)}
     return {part: joined(path, name) for part, name in found.items() if not _is_one_kernel(part)}
 
 
@@ -84,6 +87,13 @@ def _is_container(module: nn.Module) -> bool:
 
 def _is_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
+
+
+def _embeds_patches(module: nn.Module) -> bool:
+    convolutions = (x for x in module.modules() if isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d))
+    sizes = (((x.out_channels, x.in_channels, *x.kernel_size), x) for x in convolutions)
+    cuts = any(cuts_patches(shape, x.stride, x.padding, x.dilation, x.groups) for shape, x in sizes)
+    return cuts and not any(layers(module))
 
 
 def _is_one_kernel(module: nn.Module) -> bool:

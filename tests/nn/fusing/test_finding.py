@@ -45,6 +45,12 @@ def test_the_last_norm_is_a_part_too_unless_it_is_one_kernel_already():
     assert list(finding.parts(NanoGPT(1)).values()) == ["transformer.h.0"]
 
 
+def test_an_embedding_of_patches_is_a_part_and_other_convolutions_are_not():
+    cutting, sliding = (Sequential(torch.nn.Conv2d(3, 8, 4, stride), torch.nn.Flatten(2)) for stride in (4, 2))
+    model = holding(stem=holding(inner=cutting), other=holding(inner=sliding), layers=ModuleList([Block()]))
+    assert list(finding.parts(model).values()) == ["layers.0", "stem"]
+
+
 @pytest.mark.parametrize("model", [Linear(2, 2), Sequential(Linear(2, 2), Linear(2, 2)), torch.tanh])
 def test_whatever_has_no_layers_is_refused(model):
     with pytest.raises(InputError, match=f"cannot fuse a {type(model).__name__}"):
