@@ -1,6 +1,7 @@
 """`bench steps`: forward and backward through two layers of eight architectures, beside torch.compile."""
 
 import copy
+import math
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,9 @@ from coda_agent.bench.figures import Row, Tables, cores, share_compilers
 from coda_agent.bench.lending import lend_while_compiling
 from coda_agent.bench.pool import Blame, Job, run_jobs
 from coda_agent.bench.record import Result
+from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.timer import Run, race
+from coda_agent.compiler.toolchain.cache import cache_dir
 from coda_agent.evaluator.machine import Machine, find_machine
 
 LAYERS, BURST = 2, 0.15
@@ -112,15 +115,28 @@ def _in_worker(job: Job[Workload], blame: Blame) -> dict[str, Result]:
 
 
 def race_workload(job: Job[Workload], blame: Blame, machine: Machine) -> dict[str, Result]:
-    """It has the GPU alone for the references and the race. Whoever tunes takes the lock itself."""
+    """A short step waits for the host, so no other worker may be compiling while it is timed."""
     assert machine.clock
+    host = DeviceLock(cache_dir() / "locks" / "host.lock")
+    with host.shared():
+        steps, errors = _checked_steps(job, blame, machine)
+    results = dict(job.settled)
+    with host.exclusive(), machine.lock.exclusive():
+        for name, timing in race(steps, machine.clock, BURST, ungraphed=steps).items():
+            costs: dict[str, Any] = {"kernels_us": _kernels_us(steps[name]), "peak_mib": peak_mib(steps[name])}
+            results[name] = Stepped(status="timed", us=timing.us, spread=timing.spread, error=errors[name], **costs)
+    return results
+
+
+def _checked_steps(job: Job[Workload], blame: Blame, machine: Machine) -> tuple[dict[str, Run], dict[str, float]]:
+    """It has the GPU alone for the references. Whoever tunes takes the lock itself."""
     with machine.lock.exclusive():
         model, batch, upstream = _drawn(job.case, machine.device)
         wide = copy.deepcopy(model).float()
         exact = _results(wide, batch.float() if batch.is_floating_point() else batch, upstream.float())
         eager = _errors(_results(model, batch, upstream), exact)
         del wide
-    steps, errors = {}, {}
+    steps, errors = dict[str, Run](), {}
     for name in (name for name in job.contenders if name not in job.settled):
         blame(name)
         contender = CONTENDERS[name](sharing_parameters(model))
@@ -130,13 +146,7 @@ def race_workload(job: Job[Workload], blame: Blame, machine: Machine) -> dict[st
             raise Wrong(f"an output or a gradient has {error:.2f} times the error of eager PyTorch's")
         steps[name], errors[name] = partial(_step, contender, batch, upstream), error
     blame(None)
-    del exact
-    results = dict(job.settled)
-    with machine.lock.exclusive():
-        for name, timing in race(steps, machine.clock, BURST, ungraphed=steps).items():
-            costs: dict[str, Any] = {"kernels_us": _kernels_us(steps[name]), "peak_mib": peak_mib(steps[name])}
-            results[name] = Stepped(status="timed", us=timing.us, spread=timing.spread, error=errors[name], **costs)
-    return results
+    return steps, errors
 
 
 def _drawn(workload: Workload, device: torch.device) -> tuple[Any, Tensor, Tensor]:
@@ -172,7 +182,16 @@ def _kernels_us(step: Run, repeats: int = 5) -> float:
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.key_averages()) / repeats
+    on_gpu = [event.time_range for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return covered([(span.start, span.end) for span in on_gpu]) / repeats
+
+
+def covered(spans: Sequence[tuple[float, float]]) -> float:
+    """The length of their union. A kernel that is launched early spends its first part waiting for the one before."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+    return total
 
 
 def _each_layer_compiled(model: Any) -> Any:
@@ -191,5 +210,6 @@ def _fused(model: Any) -> Any:
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     RIVAL: _each_layer_compiled,
     "nn.fuse": _fused,
+    "torch.compile, whole model": partial(torch.compile, dynamic=False),
     "back end, whole model": partial(torch.compile, backend="coda", dynamic=False),
 }

@@ -47,3 +47,7 @@ def test_a_contender_with_a_wrong_gradient_is_not_timed(race):
 
     with pytest.raises(Wrong, match="times the error of eager"):
         race(TEXT, wrong)
+
+
+def test_kernels_that_overlap_count_once():
+    assert steps.covered([(20, 21), (0, 10), (1, 12), (3, 4)]) == 13
