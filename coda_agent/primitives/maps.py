@@ -142,7 +142,8 @@ for _name in ("silu", "relu", "softplus", "mish", "hardsigmoid", "hardswish"):
     function(_name, getattr(F, _name))
 function("leaky_relu", lambda x, slope: torch.where(x > 0, x, x * slope), slope=0.01)
 function("elu", lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x)), alpha=1.0)
-function("gelu", F.gelu, "The exact GELU, with `erf`: PyTorch's default.")
+function("normal_cdf", torch.special.ndtr, "`0.5 + 0.5 * erf(x / sqrt(2))`, in fewer instructions.")
+function("gelu", F.gelu, "The exact GELU, `x * normal_cdf(x)`: PyTorch's default.")
 function("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), 'GELU with `approximate="tanh"`.')
 
 

@@ -210,6 +210,7 @@ CASES = {
         "exp(acc) + exp2(acc)", "expm1(acc)", "log(1 + abs(acc)) + log2(2 + acc**2) + log1p(abs(acc))", "2.0**acc"
     ),
     "roots_and_waves": stored("sqrt(abs(acc) + 1) + rsqrt(acc * acc + 1)", "sin(acc) + cos(3 * acc)", "erf(acc)"),
+    "normal_cdf": stored("normal_cdf(acc)"),
     "smooth_activations": stored(*(f"{name}(acc)" for name in ("tanh", "sigmoid", "gelu", "gelu_tanh"))),
     "more_activations": stored(*(f"{name}(acc)" for name in ("softplus", "mish", "hardswish", "elu"))),
     "piecewise_activations": stored(

@@ -242,6 +242,7 @@ def erfc(z):
     return tl.exp2(z * (-1.62791309 + z * (-0.918342129 + z * (-0.148874477 + z * (0.0291887871 + z * fit)))))
 
 
+@instructions(alu=13, sfu=1)
 @triton.jit
 def normal_cdf(x):
     tail = 0.5 * erfc(tl.abs(x) * 0.7071067811865476)

@@ -31,11 +31,7 @@ class Activation:
 
 ACTIVATIONS = (
     Activation("silu", "sigmoid(x)", "gate + silu(x) * (1 - gate)"),
-    Activation(
-        "gelu",
-        "erf(x * 0.7071067811865476) * 0.5 + 0.5",
-        "gate + x * exp2(x * x * -0.7213475204444817) * 0.3989422804014327",
-    ),
+    Activation("gelu", "normal_cdf(x)", "gate + x * exp2(x * x * -0.7213475204444817 - 1.3257480647361592)"),
     Activation(
         "gelu_tanh",
         "sigmoid(x * (x * x * 0.07135481627260025 + 1.5957691216057308))",
@@ -45,7 +41,7 @@ ACTIVATIONS = (
 
 _ARITHMETIC = {name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "pow")}
 _CURVES = {name: getattr(torch, name) for name in ("tanh", "erf", "exp", "exp2", "sigmoid")}
-_CURVES |= {"silu": functional.silu, "gelu": functional.gelu}
+_CURVES |= {"silu": functional.silu, "gelu": functional.gelu, "normal_cdf": torch.special.ndtr}
 _CURVES |= {"gelu_tanh": functools.partial(functional.gelu, approximate="tanh")}
 _ANALYTIC = _ARITHMETIC | _CURVES
 _FAR = [sign * 4.3**power for power in range(1, 13) for sign in (1, -1)]  # where a soft cap or a soft clamp shows

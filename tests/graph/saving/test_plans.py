@@ -44,7 +44,7 @@ def errors(found, exact):
     [
         ("swiglu", "gemm gemm gemm", "gemm gemm", "silu sigmoid"),
         ("spelt gelu", "gemm gemm gemm", "gemm gemm", "sigmoid"),
-        ("gelu", "gemm gemm gemm", "gemm gemm", "erf exp2"),
+        ("gelu", "gemm gemm gemm", "gemm gemm", "normal_cdf exp2"),
         ("rope", "tiles gemm gemm", "tiles tiles gemm", ""),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_layer_takes_few_blocks_and_is_as_exact_as_eager(name, forward, backwa
     (function, shapes), sources = LAYERS[name], []
     found = step(fused(function, sources), draw(shapes, torch.bfloat16))
     assert [" ".join(re.findall(r"with (\w+)", text)) for text in sources] == [forward, backward]
-    assert re.findall(r"\b(silu|sigmoid|tanh|erf|exp2?|gelu\w*)\(", "".join(sources)) == curves.split()
+    assert re.findall(r"\b(silu|sigmoid|tanh|normal_cdf|exp2?|gelu\w*)\(", "".join(sources)) == curves.split()
     eager, exact = (step(function, draw(shapes, dtype)) for dtype in (torch.bfloat16, torch.float64))
     assert (errors(found, exact) <= 1.5 * errors(eager, exact)).all()
 
