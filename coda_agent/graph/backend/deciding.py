@@ -24,7 +24,7 @@ from coda_agent.graph.regions.remembering import outside_any_trace
 from coda_agent.primitives import parse, verify
 
 Program = tuple[str, str | None]  # its source and its guards
-# A region is left alone if it takes this many times as long as its rival, whose time is the least that it could be.
+# A region is left alone if it takes this many times as long as its rival, whose time is a hopeful one.
 MARGIN = 1.05
 _SLOWER = "it would be slower than Inductor and cuBLAS at these sizes"
 

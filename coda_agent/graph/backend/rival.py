@@ -1,7 +1,8 @@
 """What a part of a graph would cost without us: cuBLAS for each product, and Inductor's kernels between them.
 
-Compiling each region a second time, only to time it, would double the first step. So we credit Inductor with the best
-that it could do, which is to move each tensor to or from memory once.
+Compiling each region a second time, only to time it, would double the first step. So we credit Inductor with moving
+each tensor to or from memory once, which it does for maps and for reductions along rows. Where it must also reduce
+across rows or join tensors it needs further kernels, and in eight architectures took 1.1 to 2.1 times as long.
 """
 
 import functools
@@ -19,11 +20,12 @@ from coda_agent.compiler.estimate.chip import H200
 from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.errors import CodaError
 from coda_agent.graph.regions.editing import values_given
-from coda_agent.graph.regions.kinds import PRODUCTS, is_view, name_of, operands, tensors_of
+from coda_agent.graph.regions.kinds import PRODUCTS, STATISTICS, is_view, name_of, operands, tensors_of
 from coda_agent.primitives import parse, verify
 
 BURST, ROUNDS, REPLAYS = 0.008, 6, 20
 MOST_BYTES = 96 << 20  # that are read and written to time the traffic. It is twice the L2 cache
+IN_SEVERAL_KERNELS = 1.5
 _BARE = "def kernel(a, b):\n    with gemm(a, b) as acc:\n        out = store(acc)\n    return out\n"
 _TYPICAL_SIZE = 1024  # stands in for one that depends on data
 
@@ -107,7 +109,15 @@ def _traffic(nodes: Collection[fx.Node]) -> dict[fx.Node, int]:
                 moved[node] += min(_bytes(argument), _bytes(base))
         if any(reader not in moved for reader in _readers(node)):
             moved[node] += _bytes(node)
-    return moved
+    factor = IN_SEVERAL_KERNELS if any(map(_needs_another_kernel, moved)) else 1
+    return {node: round(size * factor) for node, size in moved.items()}
+
+
+def _needs_another_kernel(node: fx.Node) -> bool:
+    if name_of(node) not in STATISTICS:
+        return name_of(node) in ("cat", "slice_scatter")
+    dims, rank = node.args[1] if len(node.args) > 1 else None, node.all_input_nodes[0].meta["val"].ndim
+    return isinstance(dims, Sequence) and bool(dims) and not {-1, rank - 1} & set(dims)
 
 
 def _is_heavy(node: fx.Node) -> bool:
