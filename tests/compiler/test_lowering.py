@@ -140,3 +140,11 @@ print(sorted(binaries.import_kernel(source).cache_key for source in kernels.valu
     names, root = ["row_statistics", "smooth_activations"], Path(__file__).parents[2]
     keys = [check_output([sys.executable, "-c", script, *order], cwd=root) for order in (names, names[::-1])]
     assert keys[0] == keys[1]
+
+
+def test_the_idle_tile_that_completes_a_multicast_pair_has_room_for_its_partials():
+    source = "def kernel(a, w):\n    with gemm(a, w.T) as acc:\n        total = column_sum(acc)\n    return total"
+    arguments = [torch.empty(rows, 512, dtype=torch.bfloat16, device="meta") for rows in (33 * 128, 1024)]
+    plan = next(plan for plan in every_hopper_plan(source, arguments)[0] if plan.multicast and plan.tile_m == 128)
+    lowered = lower_with(verify(parse(source), arguments), arguments, H100, {0: plan})
+    assert ((1, 34 * plan.sharers, 1024), torch.float32) in lowered.allocations

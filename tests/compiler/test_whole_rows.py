@@ -71,6 +71,15 @@ OTHERS = {
         return y, total
         """,
     ),
+    "statistics_of_columns": Case(
+        "x: half[M, N]",
+        """
+        with tiles(x) as t:
+            n = t - row_mean(t)
+            spread, total, place = column_var(n), column_logsumexp(n), column_argmax(n)
+        return spread, total, place
+        """,
+    ),
     "padded_heads": epilogue("y = store(acc * group_mean(acc, 24) - row_sum(acc))", "return y", multiple=24),
     "quantized": Case(
         "a: half[M, K]; w: half[N, K] as int8",
@@ -111,7 +120,7 @@ def test_the_interpreter_computes_the_meaning(name, width):
     dtype = torch.float16 if name == "quantized" else torch.float32
     arguments = CASES[name].arguments({"M": 131, "N": width, "K": 24}, dtype)
     executable = assert_matches_meaning(CASES[name].source, arguments)
-    assert bool(executable.plans[0].rest) == (width > 128 and name != "tiles")
+    assert bool(executable.plans[0].rest) == (width > 128 and "gemm" in CASES[name].source)
 
 
 @pytest.mark.parametrize("name", ["tiles", "three_stages", "norm_backward_in_place"])
@@ -194,6 +203,12 @@ def test_it_compiles_with_no_gpu(name):
 def test_the_portable_back_end_computes_the_meaning(name, width):
     arguments = CASES[name].arguments({"M": 261, "N": width, "K": 72}, device="cuda")
     assert_matches_meaning(CASES[name].source, arguments, "portable")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tiles", "statistics_of_columns"])
+def test_a_sweep_over_many_tiles_computes_the_meaning(name):
+    assert_matches_meaning(CASES[name].source, CASES[name].arguments({"M": 9002, "N": 776}, device="cuda"))
 
 
 @pytest.mark.hopper

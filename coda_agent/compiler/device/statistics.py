@@ -368,6 +368,14 @@ def store_fields(pointers, fields, field_stride, mask):
 
 
 @triton.jit
+def blank_fields(RESULTS: tl.constexpr, IDENTITY: tl.constexpr):
+    fields = ()
+    for index in tl.static_range(len(IDENTITY)):
+        fields += (tl.broadcast_to(tl.core.to_tensor(IDENTITY[index]), (RESULTS,)),)
+    return fields
+
+
+@triton.jit
 def load_fields(pointers, field_stride, mask, IDENTITY: tl.constexpr):
     """Outside `mask` they are the identity, whose numbers also give their dtypes."""
     fields = ()

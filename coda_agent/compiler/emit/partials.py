@@ -32,8 +32,16 @@ def store(tensor: Strided, parameters: Parameters, fields: str, part: str, resul
 
 def load(statistic: Statistic, address: str, field: str, mask: str) -> str:
     """The fields at these addresses, and those of no elements outside the mask."""
-    identity = "".join(f"{literal(number)}, " for number in traits_of(statistic).identity).removesuffix(" ")
-    return f"statistics.load_fields({address}, {field}, {mask}, ({identity}))"
+    return f"statistics.load_fields({address}, {field}, {mask}, {_identity(statistic)})"
+
+
+def blank(statistic: Statistic, results: int) -> str:
+    """The fields of no elements."""
+    return f"statistics.blank_fields({results}, {_identity(statistic)})"
+
+
+def _identity(statistic: Statistic) -> str:
+    return "(" + "".join(f"{literal(number)}, " for number in traits_of(statistic).identity).removesuffix(" ") + ")"
 
 
 def fields_of(statistic: Statistic, operands: Sequence[str], positions: Callable[[], str], mask: str | None) -> str:

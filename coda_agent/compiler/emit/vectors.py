@@ -127,7 +127,10 @@ class _Section:
         self.reductions = {memory.partials[reduction]: reduction for reduction in reductions}
         self.entries = max((math.prod(reduction.statistic.shape) for reduction in reductions), default=1)
         parts, run = max((tensor.shape[1] for tensor in self.reductions), default=0), padded(self.entries)
-        self.lanes = max(_lanes(self.length, parts), run) if shape else 1
+        lanes = _lanes(self.length, parts)
+        if any(reduction.axis == "column" for reduction in reductions):  # hundreds of parts, long gone from the cache
+            lanes = min(lanes, max(TILE // 2 // padded(max(parts, 1)), SECTOR))
+        self.lanes = max(lanes, run) if shape else 1
         self.programs = ceil_div(self.length // self.entries * run, self.lanes)
         self.index, self.inside = parameters.fresh("index"), parameters.fresh("inside")
 

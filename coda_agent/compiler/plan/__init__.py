@@ -33,6 +33,9 @@ class Plan:
     # Where a block that uses its own row statistics is split: the plan of all that follows its first stage.
     rest: "Plan | None" = None
     fed: bool = False  # the swapped kernel has one more warpgroup, which fills its rings
+    # With no product: so many programs on each multiprocessor take tiles of whole rows in turn, and each leaves one
+    # partial for a column. With 0, each tile has a program.
+    sweepers: int = 0
 
     @property
     def kernel(self) -> str:
@@ -65,7 +68,7 @@ class Plan:
         if self.backend == "cublas":
             return "tiles of cuBLAS's own choice"
         if not self.tile_k:
-            return f"{self.tile_m}x{self.tile_n} tiles, {self.warps} warps"
+            return f"{self.tile_m}x{self.tile_n} tiles, {self.warps} warps{', in sweeps' * bool(self.sweepers)}"
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k} tiles, {self.stages} stages"
         if self.backend == "portable":
             return f"{tile}, {self.warps} warps"

@@ -17,6 +17,8 @@ MAX_BOX = 256  # of TMA; also the longest step of K that warps do not divide amo
 LEAST_DOT = 16  # rows, or columns
 LEAST_SLICED = 8  # columns, which is the width of one `mma`
 CHUNKS = (64, 32)  # the narrower is for an epilogue that would spill beside the largest tile
+SWEEPING_WARPS = 16  # on a multiprocessor, which then has 128 registers for each thread
+SWEEP_STAGES = 3  # the next two tiles are on their way, since so few warps would not hide the wait
 STAGING_BYTES = 32 * 1024  # for an epilogue's boxes
 # Rows, the columns of all accumulators together, the step of K, the most stages, and warps.
 Tiling = tuple[int, int, int, int, int]
@@ -89,13 +91,27 @@ def _whole_rows(work: Workload) -> list[Plan]:
     """The plans of a block with no product that hold each row in registers, where those suffice."""
     if (tile_n := row_lanes(work.block)) > WIDEST_ROW:
         return []
-    # Each tile writes a partial for every column of a column's reduction, so such tiles are tall.
-    sizes = (WIDEST_ROW, WIDEST_ROW // 2) if work.reduces_columns or work.target.interpreted else (2048, 4096)
-    tilings = [(max(size, tile_n), each) for size in sizes for each in (16, 32)]  # elements: of a tile, of a thread
+    if work.target.interpreted:
+        return [Plan("portable", WIDEST_ROW // tile_n, tile_n, 0, tile_n, 1, 1, sweepers=2 * work.reduces_columns)]
+    if work.reduces_columns:
+        return _sweeps(tile_n)
+    # The elements of a tile, and of a thread.
+    tilings = [(max(size, tile_n), each) for size in (2048, 4096) for each in (16, 32)]
     plans = [
         Plan("portable", size // tile_n, tile_n, 0, tile_n, 1, 1, min(size // each // 32, 16)) for size, each in tilings
     ]
     return _busy_first(work, plans, work.target.multiprocessors)
+
+
+def _sweeps(tile_n: int) -> list[Plan]:
+    """Warps lie side by side along a row, so that a thread has the same columns in every tile."""
+    plans = []
+    for each, columns in ((16, 8), (32, 16), (8, 8), (16, 16)):  # of a thread: its elements, and its columns
+        warps = min(max(tile_n // columns // 32, 1), 16)
+        rows = max(each * 32 * warps // tile_n, 1)
+        sweepers = SWEEPING_WARPS // warps
+        plans.append(Plan("portable", rows, tile_n, 0, tile_n, SWEEP_STAGES, 1, warps, sweepers=sweepers))
+    return plans
 
 
 def _count(block: Block) -> int:

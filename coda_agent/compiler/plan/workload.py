@@ -80,6 +80,8 @@ class Workload:
 
     def holds_rows(self, plan: Plan) -> bool:
         """Whether the plan has whole rows on chip, if the block needs that: in one tile, or else in one team."""
+        if plan.sweepers and (self.column_tiles(plan) > 1 or not self.reduces_columns):
+            return False
         if not self.whole_rows:
             return True
         if plan.kernel == "dense":

@@ -114,11 +114,15 @@ def _down_columns(epilogue: Epilogue, reduction: Reduction) -> None:
     body, line = epilogue.body, reduction.value.line
     folded = epilogue.name(body, "fields", _fold_chunk(epilogue, reduction, True), line)
     fields = epilogue.fold_threads(body, reduction, Value(folded, epilogue.whole(reduction.value).frame))
-    parts = epilogue.block.batch * epilogue.row_tiles * epilogue.plan.sharers
-    tensor = partials.allocate(epilogue.memory, reduction, parts, reduction.value.width or 0)
+    tensor = partials.allocate(epilogue.memory, reduction, epilogue.row_parts, reduction.value.width or 0)
     columns = epilogue.columns(fields.frame)
     inside = f"{columns} < {epilogue.width(fields.frame)}"
-    body.add(partials.store(tensor, epilogue.parameters, fields.name, "row_part", columns, inside), line)
+    name, code = fields.name, body
+    if epilogue.plan.sweepers:
+        name, code = epilogue.parameters.fresh("running"), epilogue.closing
+        epilogue.opening.add(f"{name} = {partials.blank(reduction.statistic, epilogue.count(fields.frame))}", line)
+        body.add(f"{name} = {step(reduction.statistic, 'merge', name, fields.name)}", line)
+    code.add(partials.store(tensor, epilogue.parameters, name, "row_part", columns, inside), line)
 
 
 def _within_groups(epilogue: Epilogue, reduction: Reduction) -> None:

@@ -71,6 +71,7 @@ class Epilogue:
         self.route = memory.route(block.mainloop, plan.tile_m) if isinstance(block.mainloop, RoutedProduct) else None
         self.row_tiles = self.route.capacity if self.route else ceil_div(block.height, plan.tile_m)
         self.column_tiles = work.column_tiles(plan)
+        self.opening, self.closing = Code(), Code()  # before a sweep's first tile, and after its last
         self.ragged = block.width % self.tile_columns != 0 or self.placement.accumulator.period > 1
         self.row_fields: dict[Reduction, Value] = {}  # of each row's statistic, over all the columns that are on chip
         self.servers: Family = {}  # for each reduction so far, the one whose fields give its result
@@ -78,6 +79,12 @@ class Epilogue:
         self._free: dict[tuple[Node, object], str] = {}
         self._named: dict[str, tuple[str, Code]] = {}
         self.open_stage()
+
+    @property
+    def row_parts(self) -> int:
+        """How many partials each column's statistic has."""
+        parts = self.block.batch * self.row_tiles * self.plan.sharers
+        return min(parts, self.plan.sweepers * self.work.target.multiprocessors) if self.plan.sweepers else parts
 
     def name(self, code: Code, stem: str, expression: str, line: int = 0) -> str:
         """The variable that holds an expression, defined at its first use."""

@@ -1,4 +1,4 @@
-"""Writes the portable kernel: one program for each tile, or a persistent one for each multiprocessor."""
+"""Writes the portable kernel: one program for each tile, or a few persistent ones for each multiprocessor."""
 
 from coda_agent.compiler.emit.epilogue import write_epilogue
 from coda_agent.compiler.emit.kernels import KernelKind
@@ -33,8 +33,17 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     def locate(tile: str) -> None:
         code.add(f"batch, row_tile, column_tile = tiles.locate({tile}, {counts}, {plan.group})")
 
+    if plan.sweepers:
+        code.add("batch, column_tile = tl.cast(0, tl.int32), tl.cast(0, tl.int32)")
+        code.extend(epilogue.opening)
+        turns = f"tl.program_id(0), row_tiles, tl.num_programs(0), num_stages={plan.stages}"
+        with code.under(f"for row_tile in tl.range({turns})"):
+            _finish(code, *stages)
+            with code.under("if row_tile + tl.num_programs(0) >= row_tiles"):  # Triton's names end with their loop
+                code.extend(epilogue.closing)
+        grid = min(grid, epilogue.row_parts)
     # Smaller tiles share a multiprocessor, and so hide each other's epilogues.
-    if by_descriptor and plan.tile_m * plan.tile_n * block.accumulator_count > 128 * 128:
+    elif by_descriptor and plan.tile_m * plan.tile_n * block.accumulator_count > 128 * 128:
         # Flattened into one loop, a tile's first loads run under the epilogue before it. That takes two counters.
         # With more than one product in such a loop, `ptxas` serializes them.
         tile_count, flatten = parameters.size("tile_count", grid), len(block.terms) == 1
@@ -60,7 +69,7 @@ def _finish(code: Code, epilogue: PointerEpilogue, *later: PointerEpilogue) -> N
     plan, block = epilogue.plan, epilogue.block
     accumulators = range(block.accumulator_count if isinstance(block.mainloop, Product) else 0)
     code.add(f"first_row, row_end = batch * M + row_tile * {plan.tile_m}, (batch + 1) * M")
-    code.add("row_part = batch * row_tiles + row_tile")
+    code.add(f"row_part = {'tl.program_id(0)' if plan.sweepers else 'batch * row_tiles + row_tile'}")
     code.extend(epilogue.before)
     count = plan.tile_n // plan.chunk
     for index in accumulators if count > 1 else ():
