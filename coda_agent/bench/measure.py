@@ -13,9 +13,10 @@ from coda_agent.bench.cases import Case
 from coda_agent.bench.check import Expected
 from coda_agent.bench.contenders import MODULES, Entrant, Setup, Unsupported
 from coda_agent.bench.lending import lend_while_compiling
-from coda_agent.bench.pool import Blame, Job, describe
+from coda_agent.bench.pool import Blame, Job
 from coda_agent.bench.record import Result
 from coda_agent.compiler.runtime.timer import Run, Timing, Uncapturable, race, steadied
+from coda_agent.errors import one_line
 from coda_agent.evaluator.machine import Machine
 from coda_agent.tasks import draw, load_task
 
@@ -70,7 +71,7 @@ class _Trial:
                 raise
             except Exception as error:
                 traceback.print_exc()
-                self.results[name] = Result(status="failed", note=describe(error))
+                self.results[name] = Result(status="failed", note=one_line(error))
             if self._machine.device.type == "cuda":
                 torch.cuda.synchronize()  # raises if a kernel has broken the context, and only a new process may go on
         self._blame(None)

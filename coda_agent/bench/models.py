@@ -3,6 +3,7 @@
 import copy
 import faulthandler
 import functools
+import gc
 import os
 import warnings
 from collections import Counter
@@ -20,7 +21,7 @@ from coda_agent import nn
 from coda_agent.bench import figures, pool
 from coda_agent.bench.figures import Row, Tables
 from coda_agent.bench.shrinking import VOCABULARY, tiny_model
-from coda_agent.errors import InputError
+from coda_agent.errors import InputError, one_line
 from coda_agent.nn import fusing
 
 WHOLE, PARTLY, WRONG, UNFINISHED, UNBUILT = VERDICTS = ("whole", "partly", "wrong", "unfinished", "not built")
@@ -54,6 +55,7 @@ def measure(types: Sequence[str], workers: int, seconds: int, out: Path, report:
 
 def _in_a_worker(seconds: int, job: pool.Job[str], blame: pool.Blame) -> Any:
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # at the usual rate, collecting takes a tenth of the time to compile
     os.environ |= {"CODA_AGENT_FAMILIES": "0", "CODA_AGENT_TUNING": "off"}
     faulthandler.dump_traceback_later(seconds, exit=True)  # which works even while a kernel holds the interpreter
     try:
@@ -76,7 +78,7 @@ def judge(model_type: str, device: str) -> Row:
             if not (finite and torch.allclose(first["loss"], second["loss"], 1e-4)):
                 raise InputError("its own loss is random or not finite")
     except Exception as error:
-        return _row(model_type, UNBUILT, pool.describe(error))
+        return _row(model_type, UNBUILT, one_line(error))
     try:
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
@@ -84,7 +86,7 @@ def judge(model_type: str, device: str) -> Row:
             worst, ratio = _worst_ratio(fused, eager, exact, batches)
             missing = _missing(fused, batches[0])
     except Exception as error:
-        return _row(model_type, WRONG, pool.describe(error))
+        return _row(model_type, WRONG, one_line(error))
     if not ratio <= ALLOWED:
         return _row(model_type, WRONG, f"{worst} is {ratio:.3g} times as far from fp64 as eager's")
     note = next((text for text in (str(warning.message) for warning in warned) if "unfused" in text), missing)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from coda_agent.bench.record import Result
+from coda_agent.errors import one_line
 
 _SECONDS_TO_LEAVE = 3
 
@@ -79,10 +80,6 @@ def run_jobs(
             worker.stop()
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-
-
 class _Worker:
     def __init__(self, measure: Measure[Any], log: Path) -> None:
         context = multiprocessing.get_context("spawn")
@@ -121,5 +118,5 @@ def _serve(measure: Measure[Any], pipe: Connection, log: Path) -> None:
                 pipe.send(("done", measure(job, lambda name: pipe.send(("blame", name)))))
             except Exception as error:
                 traceback.print_exc()
-                pipe.send(("died", describe(error)))
+                pipe.send(("died", one_line(error)))
                 return
