@@ -11,7 +11,7 @@ from coda_agent.primitives.ir import LOAD, Block, View, walk
 
 def of(kernel: Emitted) -> int:
     """Each tensor that it is given, once."""
-    return sum(tensor.bytes for tensor in _tensors(kernel))
+    return sum(tensor.bytes for tensor in tensors_of(kernel))
 
 
 def of_block(work: Workload, kernel: Emitted | Gemm) -> tuple[int, int]:
@@ -19,7 +19,7 @@ def of_block(work: Workload, kernel: Emitted | Gemm) -> tuple[int, int]:
     block, memory = work.block, work.memory
     rights = {term.right for term in block.terms if work.experts or term.right.buffer.quantization}
     slots = {memory.find(right).slot for right in rights}
-    others = sum(tensor.bytes for tensor in _tensors(kernel) if tensor.slot not in slots)
+    others = sum(tensor.bytes for tensor in tensors_of(kernel) if tensor.slot not in slots)
     weights = sum(_weight_bytes(right, memory) for right in rights)
     usual = least = weights
     if work.experts:
@@ -28,7 +28,7 @@ def of_block(work: Workload, kernel: Emitted | Gemm) -> tuple[int, int]:
     return others + usual - _rows_not_looked_up(block, memory), usual - least
 
 
-def _tensors(kernel: Emitted | Gemm) -> list[Strided]:
+def tensors_of(kernel: Emitted | Gemm) -> list[Strided]:
     if isinstance(kernel, Gemm):
         return kernel.tensors
     values = [p.value.tensor if isinstance(p.value, Descriptor) else p.value for p in kernel.parameters]

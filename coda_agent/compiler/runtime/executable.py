@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from coda_agent.compiler.emit.kernels import Gemm
+from coda_agent.compiler.emit.traffic import tensors_of
 from coda_agent.compiler.lowering import Lowered
-from coda_agent.compiler.memory import Copy, Strided, only_reshapes
+from coda_agent.compiler.memory import Copy, only_reshapes
 from coda_agent.compiler.runtime import cublas
 from coda_agent.compiler.runtime.indices import IndexChecks
 from coda_agent.compiler.runtime.launcher import Launcher, Values, allocator, caller_on, launcher
 from coda_agent.compiler.runtime.overlaps import OverlapChecker, check_apart
 from coda_agent.compiler.target import Target
-from coda_agent.compiler.toolchain.emitted import Descriptor, Emitted
+from coda_agent.compiler.toolchain.emitted import Emitted
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Argument, Shape, parts_of, quantization_of
 from coda_agent.primitives.meaning import check_guards
@@ -169,7 +170,7 @@ class _Runner:
         stages, made = [], set(range(count))
         # The last stage has no launch. It makes any result that none writes, such as an empty one.
         for at, (step, some) in enumerate(zip([*self.steps, None], [*needs, kept], strict=True)):
-            new = [
+            new: list[Any] = [
                 (slot, allocator(*self.allocations[slot - count], self.device), ())
                 for slot in sorted(some - made - small.keys())
             ]
@@ -191,7 +192,8 @@ class _Runner:
 
     def run(self, arguments: Sequence[Argument], allocate: Allocate | None, check: bool) -> tuple[Tensor, ...]:
         checks = self.checks if check and self.checks and self.checks.begin(arguments) else None
-        slots, values = [*arguments, *self.unmade], [*map(operator.call, self.readers, arguments), *self.unmade]
+        slots: list[Any] = [*arguments, *self.unmade]
+        values = [*map(operator.call, self.readers, arguments), *self.unmade]
         if self.written:
             self.announce_writes(slots, values)
         if allocate:
@@ -249,11 +251,7 @@ def _step(work: Emitted | Gemm | Copy, compiled: Any, target: Target, device: to
 
 
 def _slots_of(work: Emitted | Gemm | Copy) -> set[int]:
-    if isinstance(work, Copy):
-        return {work.source, work.destination}
-    given = work.tensors if isinstance(work, Gemm) else [parameter.value for parameter in work.parameters]
-    tensors = [value.tensor if isinstance(value, Descriptor) else value for value in given]
-    return {tensor.slot for tensor in tensors if isinstance(tensor, Strided)}
+    return {work.source, work.destination} if isinstance(work, Copy) else {tensor.slot for tensor in tensors_of(work)}
 
 
 def _reader(argument: Argument) -> Callable[[Any], Any]:

@@ -17,6 +17,7 @@ from torch import fx, nn
 from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 
+from coda_agent.errors import one_line
 from coda_agent.graph.backend import compile_graph
 from coda_agent.graph.backend.donating import saved_tensors_kept
 from coda_agent.nn import standins
@@ -157,8 +158,7 @@ def _described(error: Exception) -> str:
     if isinstance(error, BackendCompilerFailed):
         if isinstance(error.inner_exception, obstacles.Patched):
             return str(error.inner_exception)
-        cause = f"{type(error.inner_exception).__name__}: {error.inner_exception}".partition("\n")[0]
-        return f"the back end failed on it ({cause})"
+        return f"the back end failed on it ({one_line(error.inner_exception)})"
     place = "".join(f", at {at.filename}:{at.lineno}" for at in (getattr(error, "real_stack", None) or [])[-1:])
     return f"torch.compile cannot make one graph of it ({cause}{place})"
 

@@ -5,6 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from coda_agent.graph.backend.capture import graphs
 from coda_agent.graph.backend.dropout import DROPOUT
+from coda_agent.graph.backend.op import Caller
 from tests.graph.backend.models import Layer, rows, step
 
 P = 0.25
@@ -90,3 +91,16 @@ def test_each_replay_of_a_cuda_graph_has_a_new_mask(ran):
         masks.add((found[0] == x).cpu().numpy().tobytes())
     assert len(masks) == 5
     assert sum("dropout(" in source for source in ran) in (2, 4)  # warmed up and recorded, and then only replayed
+
+
+def test_regions_read_their_seeds_where_they_were_drawn_and_each_is_aligned(monkeypatch):
+    def call(caller, arguments, tensors, numbers):
+        seeds.extend(x for x in tensors if x.dtype == torch.int64)
+        return original(caller, arguments, tensors, numbers)
+
+    layer, seeds, original = Layer(P), [], Caller.__call__
+    monkeypatch.setattr(Caller, "__call__", call)
+    with torch.no_grad():
+        torch.compile(lambda x: layer(layer(x).cumsum(0)), backend="coda")(rows())
+    first, second = seeds
+    assert first != second and second.data_ptr() - first.data_ptr() == 16
