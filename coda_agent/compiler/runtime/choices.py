@@ -18,7 +18,7 @@ from coda_agent.compiler.toolchain import cache
 from coda_agent.errors import InputError, MachineError
 
 FOLDER, TUNING = "CODA_AGENT_CHOICES", "CODA_AGENT_TUNING"
-# Set while a compiled graph runs. Timing there would add to the step's peak memory, or to a CUDA graph's pool.
+# Set while a compiled graph runs, and meets sizes that it was not compiled at.
 in_step = ContextVar("in_step", default=False)
 
 
@@ -33,7 +33,12 @@ def are_frozen() -> bool:
 
 
 def may_time(device: torch.device) -> bool:
-    return tuning_is_on() and not in_step.get() and not capturing(device)
+    return tuning_is_on() and not capturing(device) and not (in_step.get() and _may_be_warming_up(device))
+
+
+def _may_be_warming_up(device: torch.device) -> bool:
+    """A CUDA graph's trial run is on a stream of its own, and what is allocated then may stay in the graph's pool."""
+    return device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device)
 
 
 def recall(key: object) -> str | None:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 
+import torch
 import triton
 from torch import Tensor
 
@@ -127,8 +129,10 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
     keys, untimed, device = {index: key for index, (key, _) in found.items()}, _untimed(found), device_of(arguments)
     if untimed and choices.may_time(device):
         trials = [some if index in untimed else some[:1] for index, some in enumerate(candidates)]
+        if in_step := choices.in_step.get():  # the graph's other regions are about to meet these sizes too
+            binaries.start_workers()
         variants = _variants(program, arguments, target, trials)
-        with choices.alone(device):
+        with choices.alone(device), suppress(torch.OutOfMemoryError) if in_step else nullcontext():
             # A store into an argument must happen once, so the trials get copies.
             scratch = [copy(a) if index in program.mutated else a for index, a in enumerate(arguments)]
             shared: dict[Hashable, Tensor] = {}  # so that the outputs are held once, and not once for each plan

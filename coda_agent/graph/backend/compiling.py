@@ -19,7 +19,7 @@ from coda_agent.graph.backend.matching import Watch
 from coda_agent.graph.backend.op import Fused
 from coda_agent.graph.backend.options import Options
 from coda_agent.graph.backend.remembering import Record, record_path
-from coda_agent.graph.regions import Region, cut, replace
+from coda_agent.graph.regions import Region, replace
 from coda_agent.graph.regions.replacing import Emit
 
 
@@ -36,10 +36,7 @@ def compile_graph(
     decider, visits = Decider(given.library), list[list[list[str]]]()
 
     def fuse(graphs: Mapping[Pass, fx.GraphModule]) -> None:
-        places = {}
-        for pass_name, graph in graphs.items():
-            places[pass_name] = cut(graph).places
-            decider.prepare(places[pass_name])
+        places = {pass_name: decider.cut(graph).places for pass_name, graph in graphs.items()}
         visits.append([[pass_name, place.region.key] for pass_name, some in places.items() for place in some])
         for pass_name, graph in graphs.items():
             chosen = {place: decider.decide(place).programs for place in places[pass_name]}

@@ -1,5 +1,6 @@
 """Which program runs a region, if any does."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 import triton
+from torch import fx
 
 from coda_agent.compiler.emit.portable.mainloops import fp32_precision
 from coda_agent.compiler.runtime import choices
@@ -19,13 +21,17 @@ from coda_agent.graph.backend import rival
 from coda_agent.graph.backend.op import kernel_of
 from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Entry, Library
-from coda_agent.graph.regions import Place, check, programs
+from coda_agent.graph.regions import Cut, Place, check, cut, programs
+from coda_agent.graph.regions.kinds import tensors_of
 from coda_agent.graph.regions.remembering import outside_any_trace
+from coda_agent.graph.regions.replaying import replay, spelling
+from coda_agent.graph.regions.searching import noting_failures
 from coda_agent.primitives import parse, verify
 
 Program = tuple[str, str | None]  # its source and its guards
 # A region is left alone if it takes this many times as long as its rival, whose time is a hopeful one.
 MARGIN = 1.05
+_ASTRAY = "it is on the CPU, in a graph that is otherwise on a GPU"
 _SLOWER = "it would be slower than Inductor and cuBLAS at these sizes"
 
 
@@ -47,7 +53,15 @@ class Decider:
     _prepared: set[Hashable] = field(default_factory=set)
     _decided: dict[Hashable, Decision] = field(default_factory=dict)
 
-    def prepare(self, places: Sequence[Place]) -> None:
+    def cut(self, graph: fx.GraphModule) -> Cut:
+        with noting_failures() as failures:
+            found = cut(graph)
+        for failure in dict.fromkeys(failures):
+            self.warnings.append(f"some operators are left unfused, since coda-agent failed on them ({failure})")
+        self._prepare(found.places)
+        return found
+
+    def _prepare(self, places: Sequence[Place]) -> None:
         """Starts compiling what each will most likely run, so that `decide` has less to wait for."""
         for place in places:
             if self.runs_kernels and _device(place).type == "cuda" and _identity(place) not in self._prepared:
@@ -59,7 +73,7 @@ class Decider:
                     compile_ahead(verify(parse(source), arguments), arguments, Target.of(_device(place)))
 
     def decide(self, place: Place) -> Decision:
-        if (key := _identity(place)) not in self._decided:
+        if (key := (_identity(place), _device(place), spelling(place))) not in self._decided:
             try:
                 with outside_any_trace():
                     self._decided[key] = self._decide(place)
@@ -68,7 +82,9 @@ class Decider:
         return self._decided[key]
 
     def _decide(self, place: Place) -> Decision:
-        arguments = place.region.examples(place.sizes)
+        if _is_astray(place):
+            return Decision((), reason=_ASTRAY)
+        arguments, device = place.region.examples(place.sizes), _device(place)
         dynamic = any(not isinstance(size, int) for port in place.arguments for size in port.shape)
         entry = self.library.entry(place.region) if self.library else None
         kept = self._from_library(place, entry, dynamic) if entry else []
@@ -83,8 +99,12 @@ class Decider:
             return self._failed(place, f"its program fails its check: {faults[0]}")
         (program,) = kept if from_library else written
         authored = bool(entry and from_library and entry.author != REWRITER)
-        if _device(place).type == "cuda" and not self.wins(place, program, authored):
+        if device.type == "cuda" and not self.wins(place, program, authored):
             return Decision((), reason=_SLOWER)
+        # The interpreter has no plans to tune, and would be slow at the real sizes.
+        kernels = functools.partial(_run, program) if device.type == "cuda" else None
+        if self.runs_kernels and (fault := replay(place, device, kernels)):
+            return self._failed(place, fault)
         return Decision((*kept, *written), program[0])
 
     def _from_library(self, place: Place, entry: Entry, dynamic: bool) -> list[Program]:
@@ -145,6 +165,15 @@ def _timed(place: Place, program: Program) -> float:
     executable = kernel_of(*program).executable(*arguments)  # which compiles it, and times its plans
     with choices.alone(device):
         return rival.ratio(lambda: executable.run_owning(arguments, False), place.nodes, device)
+
+
+def _run(program: Program, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+    return kernel_of(*program).executable(*arguments).run_owning(arguments, False)
+
+
+def _is_astray(place: Place) -> bool:
+    devices = (x.device for node in place.nodes[0].graph.nodes for x in tensors_of(node))
+    return _device(place).type == "cpu" and any(device.type == "cuda" for device in devices)
 
 
 def _admits(entry: Entry, arguments: Sequence[Any]) -> bool:

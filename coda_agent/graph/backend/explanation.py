@@ -14,7 +14,7 @@ from coda_agent.graph.backend.deciding import Decider
 from coda_agent.graph.backend.inductor import Pass
 from coda_agent.graph.backend.options import Options
 from coda_agent.graph.backend.origins import listed, modules_of
-from coda_agent.graph.regions import Place, Region, cut, programs
+from coda_agent.graph.regions import Place, Region, programs
 from coda_agent.graph.regions.kinds import CASTS, name_of
 from coda_agent.graph.regions.remembering import outside_any_trace
 
@@ -109,8 +109,7 @@ def explain(
     places: dict[Hashable, list[tuple[Pass, Place]]] = defaultdict(list)
     nodes: dict[tuple[str, Pass, str], list[tuple[fx.Node, float]]] = defaultdict(list)
     for (pass_name, graph), calls in Counter(captured.graphs).items():
-        found = cut(graph)
-        decider.prepare(found.places)
+        found = decider.cut(graph)
         for place in found.places:
             places[pass_name, place.region.key, *place.sizes.values()] += [(pass_name, place)] * calls
         with outside_any_trace():

@@ -161,8 +161,7 @@ def _fault(region: Region, syntax: Syntax, trial: _Trial, seed: int, device: tor
         return ""
     expected, target = _expected(region, arguments, exact, device), Target.of(device)
     run = lower(program, arguments, target, plans=_plans(region, syntax, real, target)).run
-    each = not any(name_of(node) in _JUMPS for node in region.graph.nodes)
-    if fault := _lost_digits(region, run(arguments), expected, each):
+    if fault := _lost_digits(region, run(arguments), expected, each=not has_jumps(region)):
         return fault
     if not any(region.centred) or (unit := _unit(region)) <= comparison.roundoff(torch.float32):
         return ""
@@ -174,6 +173,10 @@ def _fault(region: Region, syntax: Syntax, trial: _Trial, seed: int, device: tor
     expected = [comparison.Expected(want.double(), comparison.deviation(got, want), unit) for got, want in pairs]
     fault = _lost_digits(region, run(moved), expected, each=False)
     return fault and f"on rows with a large mean, {fault}"
+
+
+def has_jumps(region: Region) -> bool:
+    return any(name_of(node) in _JUMPS for node in region.graph.nodes)
 
 
 def _lost_digits(region: Region, outputs: Sequence[Any], expected: Sequence[comparison.Expected], each: bool) -> str:

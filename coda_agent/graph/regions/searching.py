@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import sympy
@@ -20,6 +21,7 @@ from coda_agent.primitives.sizes import named
 from coda_agent.primitives.tracing import symbolic_kernels
 
 _LEAST_PRIME = 11
+_FAILURES: ContextVar[list[str] | None] = ContextVar("failures", default=None)
 
 
 def programs(region: Region) -> list[str]:
@@ -27,12 +29,12 @@ def programs(region: Region) -> list[str]:
 
     def work() -> list[str] | str:
         try:
-            with refusing():
-                return _searched(region)
+            return _searched(region)
         except CannotRewrite as error:
             return str(error)
 
-    found = remembered("regions", region.key, work)
+    with refusing():  # an error that is no refusal is not remembered
+        found = remembered("regions", region.key, work)
     if isinstance(found, str):
         raise CannotRewrite(found)
     return list(found)
@@ -46,7 +48,19 @@ def refusing() -> Iterator[None]:
     except (CannotRewrite, MachineError):
         raise
     except Exception as error:
+        if (failures := _FAILURES.get()) is not None:
+            failures.append(one_line(error))
         raise CannotRewrite(f"the rewriter failed on it ({one_line(error)})") from error
+
+
+@contextmanager
+def noting_failures() -> Iterator[list[str]]:
+    """Gives a list, to which `refusing` adds each error that is a bug of ours."""
+    token = _FAILURES.set(failures := list[str]())
+    try:
+        yield failures
+    finally:
+        _FAILURES.reset(token)
 
 
 def _searched(region: Region) -> list[str]:

@@ -8,6 +8,7 @@ import torch
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils.checkpoint import checkpoint
 
+from coda_agent.compiler.runtime import tuning
 from coda_agent.errors import InputError
 from coda_agent.graph.backend import compile_graph, compiling, deciding
 from coda_agent.graph.backend.options import Options
@@ -174,3 +175,17 @@ def test_cuda_graphs_replay_a_step_and_nothing_is_timed_once_it_has_begun(monkey
             torch.testing.assert_close(got, want, rtol=0, atol=want.abs().max().item() / 32)
     assert len(ran) == 4  # two regions, warmed up and then recorded
     assert sum(path.read_text().endswith("fused") for path in tmp_path.iterdir()) == 2
+
+
+@pytest.mark.gpu
+def test_a_dynamic_graph_that_was_compiled_at_a_few_tokens_tunes_its_plans_for_many(monkeypatch, tmp_path):
+    monkeypatch.setenv("CODA_AGENT_CHOICES", str(tmp_path))
+    timed, fastest = [], tuning._fastest
+    monkeypatch.setattr(tuning, "_fastest", lambda *given: timed.append(tokens) or fastest(*given))
+    layer = Layer(width=768).to("cuda", torch.bfloat16)
+    compiled = torch.compile(layer, backend="coda", dynamic=True)
+    for tokens in (8, 4096, 4000):
+        x = rows(tokens, 768, device="cuda", dtype=torch.bfloat16)
+        for got, want in zip(step(compiled, layer, x), step(layer, layer, x), strict=True):
+            torch.testing.assert_close(got, want, rtol=0, atol=want.abs().max().item() / 32)
+    assert (graphs_compiled(), 4096 in timed, 4000 in timed) == (1, True, False)

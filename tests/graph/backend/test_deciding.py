@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from coda_agent.compiler.runtime import choices
 from coda_agent.graph.backend import deciding, rival
 from coda_agent.graph.backend.capture import graphs
 from coda_agent.graph.backend.remembering import Record
-from coda_agent.graph.regions import cut, programs
+from coda_agent.graph.regions import cut, programs, searching
 from tests.compiler.runtime.doubles import ScriptedClock
 from tests.graph.backend.models import Layer, rows
 from tests.graph.regions.graphs import traced
@@ -72,3 +74,22 @@ def test_the_rival_is_the_products_and_one_pass_over_what_lies_between(place, mo
 def test_a_batch_with_one_weight_counts_as_a_product():
     module = traced(lambda x, w: torch.bmm(x, w.expand(3, -1, -1)), torch.ones(3, 5, 16), torch.ones(16, 8))
     assert rival.flops(module.graph.nodes) == 2 * 3 * 5 * 16 * 8
+
+
+def test_a_region_on_the_cpu_in_a_gpus_graph_is_left_to_inductor():
+    with FakeTensorMode():
+        arguments = torch.empty(5, 16), torch.empty(16, 16), torch.empty(3, device="cuda")
+        module = make_fx(lambda x, w, other: ((x @ w).tanh(), other), tracing_mode="fake")(*arguments)
+    decision = deciding.Decider(None).decide(*cut(module).places)
+    assert (decision.programs, decision.reason) == ((), deciding._ASTRAY)
+
+
+def test_a_bug_in_the_search_is_warned_of_and_not_remembered(monkeypatch, tmp_path):
+    monkeypatch.setenv("CODA_AGENT_CACHE", str(tmp_path))
+    module, decider = traced(lambda x, w: (x @ w).tanh(), torch.ones(5, 16), torch.ones(16, 16)), deciding.Decider(None)
+    with monkeypatch.context() as patch:
+        patch.setattr(searching, "_searched", lambda _: 1 / 0)
+        assert not decider.cut(module).places
+    (warning,) = decider.warnings
+    assert "ZeroDivisionError" in warning
+    assert cut(module).places

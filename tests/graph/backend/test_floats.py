@@ -1,6 +1,6 @@
 import torch
 
-from coda_agent.graph.backend import compiling
+from coda_agent.graph.backend import deciding
 from tests.graph.backend.models import graphs_compiled
 
 
@@ -9,13 +9,13 @@ def test_a_float_is_a_constant_of_a_dynamic_graphs_regions_until_it_changes(monk
     def scaled(x, w, scale):
         return (x @ w * scale).tanh()
 
-    def noting(graph, cut=compiling.cut):
+    def noting(graph, cut=deciding.cut):
         found = cut(graph)
         keys.extend(place.region.key for place in found.places)
         return found
 
     keys, x, w = [], torch.randn(5, 16), torch.nn.Parameter(torch.randn(16, 32) / 4)
-    monkeypatch.setattr(compiling, "cut", noting)
+    monkeypatch.setattr(deciding, "cut", noting)
     torch.compile(lambda x, w: scaled(x, w, 0.375), backend="coda", dynamic=False)(x, w)
     compiled = torch.compile(scaled, backend="coda", dynamic=True)
     for scale in (0.375, 0.5, 0.625, 0.75):

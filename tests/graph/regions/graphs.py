@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from coda_agent.graph.regions import cut, replace
 from coda_agent.graph.regions.kinds import name_of
+from coda_agent.graph.regions.replaying import replay
 
 
 def normal(*shape, dtype=torch.float32):
@@ -69,6 +70,7 @@ def put_in_regions(module):
         return emit
 
     found = cut(module)
+    assert [fault for place in found.places if (fault := replay(place, torch.device("cpu")))] == []
     replace(module, {place: emitter(place.region) for place in found.places})
     return found
 

@@ -1,0 +1,35 @@
+from dataclasses import replace
+
+import torch
+
+from coda_agent.graph.regions import cut
+from coda_agent.graph.regions.replaying import replay, spelling
+from tests.graph.regions.graphs import normal, traced
+
+CPU = torch.device("cpu")
+
+
+def place_of(scale):
+    (place,) = cut(traced(lambda x, w: (x @ w * scale).tanh(), normal(2048, 16), normal(16, 512))).places
+    return place
+
+
+def test_a_region_that_is_not_what_its_nodes_compute_is_found():
+    right, other = place_of(0.5), place_of(0.55)
+    assert replay(right, CPU) is None
+    assert "the region and the graph's own operators differ" in replay(replace(right, region=other.region), CPU)
+    assert spelling(right) == spelling(place_of(0.5)) != spelling(other)
+
+
+def test_kernels_may_round_but_may_not_get_one_tile_wrong():
+    def rounded(arguments):
+        return [x.bfloat16().float() for x in place.region(*arguments)]
+
+    def unwritten(arguments):
+        (output,) = rounded(arguments)
+        output[-16:, -16:] = 0
+        return [output]
+
+    place = place_of(0.5)
+    assert replay(place, CPU, rounded) is None
+    assert "its kernels" in replay(place, CPU, unwritten)
