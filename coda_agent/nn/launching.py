@@ -2,17 +2,26 @@
 
 import ast
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from coda_agent.compiler import Kernel
+from coda_agent.compiler import Kernel, Target
 from coda_agent.compiler.runtime.ops import Op, bare
-from coda_agent.errors import InputError, ProgramError
+from coda_agent.compiler.runtime.tuning import compile_ahead
+from coda_agent.compiler.toolchain import workers
+from coda_agent.errors import CodaError, InputError, ProgramError
+from coda_agent.primitives import parse, verify
+from coda_agent.primitives.lanes import padded
+
+Launch = Callable[..., Any]
+_REHEARSED: set[tuple[object, str]] = set()
 
 
 @functools.cache
@@ -30,6 +39,34 @@ def launch(program: Kernel, *arguments: Tensor | float | None) -> Any:
     except ProgramError as error:
         raise InputError(f"the tensors given to coda_agent.nn do not fit together: {error.cause}") from error
     return bare(executable.run(given, check=False))
+
+
+def rehearse(work: Callable[..., object], *arguments: Any) -> None:
+    """Has the workers, if they were started, compile side by side all that `work(launch, *arguments)` will launch.
+
+    It runs once for each class of sizes, on the meta device.
+    """
+    if not workers.are_started():
+        return
+    seen, target = set[str](), Target.of(arguments[0].device)
+
+    def planned(program: Kernel, *arguments: Tensor | float | None) -> Any:
+        given = [0.0 if argument is None else argument for argument in arguments]
+        verified = verify(parse(program.source), given)
+        if (call := program.source + _classes(given)) not in seen:
+            seen.add(call)
+            compile_ahead(verified, given, target)
+        return bare([torch.empty(view.shape, dtype=view.dtype, device="meta") for view in verified.outputs])
+
+    if (key := (work, _classes(arguments))) not in _REHEARSED:
+        _REHEARSED.add(key)
+        with suppress(CodaError):  # the real run reports it
+            work(planned, *tree_map_only(Tensor, functools.partial(torch.empty_like, device="meta"), arguments))
+
+
+def _classes(arguments: Sequence[Any]) -> str:
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    return str([(x.dtype, [padded(size) for size in x.shape]) for x in tensors])
 
 
 def program_op(name: str, empty_outputs: Callable[[Any], list[Tensor]]) -> Op:

@@ -11,7 +11,7 @@ from coda_agent.compiler.runtime.executable import capturing
 from coda_agent.errors import InputError
 from coda_agent.nn import ops
 from coda_agent.nn.differentiation import apply, first_order
-from coda_agent.nn.launching import kernel, launch, product_dtype
+from coda_agent.nn.launching import Launch, kernel, launch, product_dtype, rehearse
 
 # Each chunk reads and writes the weight's gradient. Over this many rows, the product hides that.
 MOST_CHUNK_ROWS = 4096
@@ -140,8 +140,21 @@ def _sweep(
     ignore_index: int, soft_cap: float | None, z_loss: float, chunk_rows: int | None, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Each row's loss, and the `wanted` gradients of `x`, `weight` and `bias`."""
+    finish_check = _check_labels(labels, len(weight), ignore_index)
+    options = Options(ignore_index, soft_cap, z_loss, chunk_rows, scale)
+    arguments = x, weight, bias, labels, d_losses, wanted, parameter_dtype, options
+    rehearse(_chunks, *arguments)
+    found = _chunks(launch, *arguments)
+    finish_check()
+    return found
+
+
+def _chunks(
+    launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
+    d_losses: Tensor | None, wanted: list[bool], parameter_dtype: torch.dtype, options: Options,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    ignore_index, soft_cap, z_loss, chunk_rows, scale = options
     classes, chunk_rows = len(weight), chunk_rows or _chunk_rows(*x.shape)
-    finish_check = _check_labels(labels, classes, ignore_index)
     losses, d_x, d_weight, d_bias = _outputs(x, weight, bias, labels, d_losses, wanted, parameter_dtype)
     d_bias.zero_()
     if not len(x):
@@ -161,10 +174,9 @@ def _sweep(
         if wanted[0]:
             torch.mm(d_logits, weight, out=d_x[rows])
         if wanted[1]:
-            _add_product(d_logits, chunk, d_weight, rest, first=start == 0, last=rows.stop >= len(x))
+            _add_product(launch, d_logits, chunk, d_weight, rest, first=start == 0, last=rows.stop >= len(x))
         if wanted[2]:
-            d_bias += ops.column_sums(d_logits)
-    finish_check()
+            d_bias += launch(kernel("column_sums"), d_logits)
     return losses, d_x, d_weight, d_bias
 
 
@@ -191,7 +203,9 @@ def _chunk_rows(rows: int, width: int) -> int:
     return max(-(-rows // (chunks * TILE_ROWS)), 1) * TILE_ROWS
 
 
-def _add_product(d_logits: Tensor, x: Tensor, total: Tensor, rest: Tensor | None, first: bool, last: bool) -> None:
+def _add_product(
+    launch: Launch, d_logits: Tensor, x: Tensor, total: Tensor, rest: Tensor | None, first: bool, last: bool
+) -> None:
     """Add a chunk's part to the weight's gradient. Between chunks, `rest` keeps what a bf16 total has rounded away.
 
     The two are as large as one sum in fp32, but that would need a third tensor to be rounded into.
