@@ -123,8 +123,12 @@ def _finish(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> An
     patterns = PatternMatcherPass()
 
     def decompose(match: Any, *arguments: Any, **named: Any) -> None:
-        rule = rules[match.output_node().target]
-        match.replace_by_example(lambda *values: rule(*values, **named), arguments)
+        node = match.output_node()
+        op, added, end = node.target, node.prev, node.next
+        match.replace_by_example(lambda *values: rules[op](*values, **named), arguments)
+        # A kernel is named after these, and with over 150 letters it would miss Inductor's quick launcher.
+        while (added := added.next) is not end:
+            added.meta["original_aten"] = op
 
     for op in rules:
         register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)(decompose)

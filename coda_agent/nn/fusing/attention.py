@@ -60,9 +60,8 @@ def run_around(modules: Sequence[nn.Module], run: Callable[..., Any], *arguments
 
 def _kept_out(modules: Sequence[nn.Module]) -> dict[str, Attention]:
     registry = getattr(sys.modules.get(_REGISTRY), "ALL_ATTENTION_FUNCTIONS", {})
-    names = {
-        getattr(state["config"], "_attn_implementation", None) for state in map(vars, modules) if "config" in state
-    }
+    configs = {id(state["config"]): state["config"] for state in map(vars, modules) if "config" in state}
+    names = {getattr(config, "_attn_implementation", None) for config in configs.values()}  # each is slow to read
     found = {name: function for name in names if name and (function := registry.get(name))}
     return {name: function for name, function in found.items() if getattr(function, "__module__", None) not in _TRACED}
 
