@@ -314,16 +314,19 @@ class Graph:
 def walk(roots: Iterable[Node], below: Callable[[Node], Iterable[Node]] = lambda node: node.args) -> Iterator[Node]:
     """Every node that the roots reach, once, after those below it."""
     seen: set[Node] = set()
-
-    def visit(node: Node) -> Iterator[Node]:
-        if node not in seen:
-            seen.add(node)
-            for child in below(node):
-                yield from visit(child)
-            yield node
-
-    for root in roots:
-        yield from visit(root)
+    path: list[Node] = []
+    children = [iter(roots)]
+    while children:
+        for node in children[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                children.append(iter(below(node)))
+                break
+        else:
+            children.pop()
+            if path:
+                yield path.pop()
 
 
 def unviewed(node: Node) -> Node:

@@ -84,7 +84,7 @@ def test_pruning_by_bounds_keeps_the_ranking_of_solving_everything():
     schedules = [schedule_of(work, plan) for plan in plans]
     schedules.sort(key=lambda schedule: schedule.cycles(candidates.tiles_each(work, schedule.plan)))
     expected = list(dict.fromkeys(candidates.arrangement(schedule.plan) for schedule in schedules))
-    assert [candidates.arrangement(s.plan) for s in candidates.rank(work, plans, 3)] == expected[:3]
+    assert [candidates.arrangement(s.plan) for s in candidates.rank(work, schedules, 3)] == expected[:3]
 
 
 def test_the_arrangement_follows_the_shape_and_the_epilogue():

@@ -58,7 +58,8 @@ def dense_plans(work: Workload) -> list[Plan]:
     """The solver's choice, then the best ways to run the next few arrangements."""
     if not (feasible := eligible_plans(work)):
         return []
-    ranked = rank(work, feasible, SHORTLIST)
+    schedules = [schedule_of(work, plan) for plan in feasible]
+    ranked = rank(work, schedules, SHORTLIST)
 
     def against_shortlist(schedule: BlockSchedule, height: int = 0) -> float:
         times = [some.cycles(tiles_each(work, some.plan, height)) for some in (schedule, *ranked)]
@@ -67,10 +68,10 @@ def dense_plans(work: Workload) -> list[Plan]:
     # In a long product the thread blocks can drift apart, and then share less in L2. The largest tile suffers least.
     widest = max((plan.tile_n for plan in feasible if plan.consumers == "cooperative"), default=0)
     if (largest := ("cooperative", 128, widest, 1)) not in {arrangement(some.plan) for some in ranked}:
-        others = rank(work, [plan for plan in feasible if arrangement(plan) == largest], 1)
+        others = rank(work, [some for some in schedules if arrangement(some.plan) == largest], 1)
         ranked += [other for other in others if against_shortlist(other) < 1 + 2 * MODEL_ERROR]
     # The fewest rows of the class may fill the GPU with other tiles than the most do.
-    others = rank(work, feasible, 1, work.fewest_rows)
+    others = rank(work, schedules, 1, work.fewest_rows)
     ranked += [other for other in others if against_shortlist(other, work.fewest_rows) < 1 - MODEL_ERROR]
     return [schedule.filled_plan() for schedule in ranked]
 
@@ -91,9 +92,8 @@ def _drifts(work: Workload, plan: Plan) -> bool:
     return long and plan.consumers == "pingpong" and not roomy
 
 
-def rank(work: Workload, plans: list[Plan], count: int, height: int = 0) -> list[BlockSchedule]:
+def rank(work: Workload, schedules: list[BlockSchedule], count: int, height: int = 0) -> list[BlockSchedule]:
     """The fastest schedule of each of the `count` fastest arrangements. One whose bound rules it out is not solved."""
-    schedules = [schedule_of(work, plan) for plan in plans]
     bounds = [schedule.least_cycles(tiles_each(work, schedule.plan, height)) for schedule in schedules]
     best: dict[Arrangement, tuple[float, BlockSchedule]] = {}
     for bound, schedule in sorted(zip(bounds, schedules, strict=True), key=itemgetter(0)):

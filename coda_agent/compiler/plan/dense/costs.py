@@ -1,5 +1,6 @@
 """What one output tile of a block asks of a multiprocessor under a plan, counted from the block's IR."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -55,9 +56,10 @@ class TileCosts:
 
 def tile_costs(work: Workload, plan: Plan) -> TileCosts:
     block, geometry = work.block, Geometry(work, plan) if plan.backend == "hopper" else None
-    nodes = [node for node in ir.walk(block.results) if node.width]
+    nodes = _values(block)
     chunks, shares = plan.tile_n // plan.chunk * (geometry.passes if geometry else 1), column_shares(block)
 
+    @functools.cache
     def elements(node: Node) -> float:
         """How many of a value a tile makes. A thread holds two of an MMA's 64 rows, so a vector has 32 copies."""
         by_row = isinstance(node.type, Tile) and node.type.by_row
@@ -68,7 +70,7 @@ def tile_costs(work: Workload, plan: Plan) -> TileCosts:
         assert node.view
         return elements(node) * node.view.dtype.itemsize
 
-    instructions = _instructions(block, nodes)
+    instructions = _instructions(block)
     riding = geometry.tma_inputs if geometry else {}
     read = sum(size(node) for node in nodes if node.view and node not in riding and node.op is ir.LOAD)
     ring = sum(size(node) for node in riding)
@@ -117,21 +119,32 @@ def _right_weight(geometry: Geometry | None, steps: int) -> float:
 
 def _kept_elements(block: Block, elements: Callable[[Node], float]) -> float:
     """The most elements that wait, while one result leaves, for later ones; less the accumulators that they replace."""
+    return max([0.0, *(sum(map(elements, kept)) - sum(map(elements, spent)) for kept, spent in _waiting(block))])
+
+
+@functools.lru_cache
+def _waiting(block: Block) -> list[tuple[list[Node], list[Node]]]:
+    """As each result leaves: the values that later ones need, and the accumulators that have been read."""
     order = list(ir.walk(block.results))
-    results, made, most = sorted(block.results, key=order.index), set[Node](), 0.0
+    results, made, found = sorted(block.results, key=order.index), set[Node](), []
     for at, result in enumerate(results):
         made.update(ir.walk([result]))
         later = results[at + 1 :]
         kept = made & {*later, *(operand for node in ir.walk(later, made.__contains__) for operand in node.operands)}
-        spent = sum(elements(node) for node in made if node.op is ir.ACCUMULATOR)
-        most = max(most, sum(elements(node) for node in kept if node.width) - spent)
-    return most
+        found.append(([node for node in kept if node.width], [node for node in made if node.op is ir.ACCUMULATOR]))
+    return found
 
 
-def _instructions(block: Block, nodes: list[Node]) -> list[tuple[tuple[float, float], Node]]:
+@functools.lru_cache
+def _values(block: Block) -> list[Node]:
+    return [node for node in ir.walk(block.results) if node.width]
+
+
+@functools.lru_cache
+def _instructions(block: Block) -> list[tuple[tuple[float, float], Node]]:
     """Each step of the epilogue: its instructions for an element, and the value whose elements it goes over."""
     steps: list[tuple[tuple[float, float], Node]] = [((1, 0), store.value) for store in block.stores]
-    for node in nodes:
+    for node in _values(block):
         if node.op is GROUP:
             traits = traits_of(node.attribute[0])
             steps.append(((traits.alu, traits.sfu), node.operands[0]))

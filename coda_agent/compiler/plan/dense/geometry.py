@@ -1,5 +1,6 @@
 """What the dense kernel can take, and how a plan divides its registers and shared memory."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ def accumulators_in_slot(work: Workload) -> int:
     return 1 if all(len(loop.rights) == 1 for loop in work.loops) else work.block.accumulator_count
 
 
+@functools.lru_cache
 def column_shares(block: Block) -> dict[Node, float]:
     """Each value's lanes for one of the accumulator's. One that repeats across heads has its reader's."""
     shares: dict[Node, float] = defaultdict(lambda: 1.0)

@@ -138,14 +138,17 @@ def schedule_of(work: Workload, plan: Plan) -> BlockSchedule:
 
 @functools.lru_cache(maxsize=4096)
 def _schedule(costs: TileCosts, plan: Plan) -> BlockSchedule:
-    step = slots = 0
-    if costs.steps:
-        problem = _problem(step_graph(costs, plan.stages * costs.step_bytes, h100()))
-        schedule = solve_once(problem).schedule
-        step = schedule.interval * problem.tick
-        slots = min(usage(problem, schedule).rings["load"] + SPARE_SLOTS, plan.stages)
+    step, slots = _solved_step(costs.step_bytes, costs.step_flops, plan.stages) if costs.steps else (0, 0)
     loop = TileLoop(costs, plan, step, slots, h100())
     return BlockSchedule(replace(plan, stages=slots) if plan.backend == "hopper" else plan, loop, _problem(loop.graph))
+
+
+@functools.cache
+def _solved_step(step_bytes: int, step_flops: int, stages: int) -> tuple[int, int]:
+    """The cycles of one step of K, and the ring's slots."""
+    problem = _problem(step_graph(step_bytes, step_flops, stages * step_bytes, h100()))
+    schedule = solve_once(problem).schedule
+    return schedule.interval * problem.tick, min(usage(problem, schedule).rings["load"] + SPARE_SLOTS, stages)
 
 
 def _without_idling(problem: Problem, solution: Solution) -> Solution:

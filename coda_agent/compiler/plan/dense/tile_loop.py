@@ -36,9 +36,9 @@ def code_bytes(costs: TileCosts, plan: Plan) -> float:
     return each * plan.consumer_count * INSTRUCTION_BYTES / (2 if plan.rolled else 1)
 
 
-def step_graph(costs: TileCosts, ring_bytes: int, machine: Machine) -> Graph:
-    load = Node("load", {"load": costs.step_bytes}, costs.step_bytes)
-    multiply = Node("multiply", {"tensor": costs.step_flops}, inputs=(Input("load"),))
+def step_graph(step_bytes: int, step_flops: int, ring_bytes: int, machine: Machine) -> Graph:
+    load = Node("load", {"load": step_bytes}, step_bytes)
+    multiply = Node("multiply", {"tensor": step_flops}, inputs=(Input("load"),))
     return Graph("steps", (load, multiply), {SHARED: machine.memories[SHARED].size - ring_bytes})
 
 
