@@ -41,14 +41,14 @@ def launch(program: Kernel, *arguments: Tensor | float | None) -> Any:
     return bare(executable.run(given, check=False))
 
 
-def rehearse(work: Callable[..., object], *arguments: Any) -> None:
+def rehearse(work: Callable[..., object], device: torch.device, *arguments: Any) -> None:
     """Has the workers, if they were started, compile side by side all that `work(launch, *arguments)` will launch.
 
     It runs once for each class of sizes, on the meta device.
     """
     if not workers.are_started():
         return
-    seen, target = set[str](), Target.of(arguments[0].device)
+    seen, target = set[str](), Target.of(device)
 
     def planned(program: Kernel, *arguments: Tensor | float | None) -> Any:
         given = [0.0 if argument is None else argument for argument in arguments]
@@ -65,8 +65,7 @@ def rehearse(work: Callable[..., object], *arguments: Any) -> None:
 
 
 def _classes(arguments: Sequence[Any]) -> str:
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    return str([(x.dtype, [padded(size) for size in x.shape]) for x in tensors])
+    return str([(x.dtype, *map(padded, x.shape)) if isinstance(x, Tensor) else x for x in arguments])
 
 
 def program_op(name: str, empty_outputs: Callable[[Any], list[Tensor]]) -> Op:

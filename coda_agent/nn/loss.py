@@ -1,5 +1,6 @@
 """A linear layer and its cross-entropy, a chunk of rows at a time, so that the logits never exist whole."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from coda_agent.compiler.runtime.executable import capturing
+from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import InputError
 from coda_agent.nn import ops
 from coda_agent.nn.differentiation import apply, first_order
@@ -72,6 +74,27 @@ def divided_loss(
     if not torch.is_grad_enabled() or product_dtype(x) == torch.float16:
         return apply(_Losses, *arguments, options).sum() * share
     return apply(_Total, *arguments, options, share.reshape(())).reshape(share.shape)
+
+
+def expect_loss(weight: Tensor, bias: Tensor | None, rows: int) -> None:
+    """Starts compiling what a plain cross-entropy would run, while the model's layers are still to be traced."""
+    if weight.is_cuda and weight.ndim == 2 and torch.is_grad_enabled():
+        wanted = weight.requires_grad, bias is not None and bias.requires_grad
+        dtypes = product_dtype(weight), weight.dtype, None if bias is None else bias.dtype
+        _expect(rows, *weight.shape, *dtypes, wanted, weight.device)
+
+
+@functools.lru_cache
+def _expect(
+    rows: int, classes: int, width: int, dtype: torch.dtype, parameter_dtype: torch.dtype,
+    bias_dtype: torch.dtype | None, wanted: tuple[bool, bool], device: torch.device,
+) -> None:  # fmt: skip
+    empty = functools.partial(torch.empty, device="meta")
+    x, weight = empty(rows, width, dtype=dtype), empty(classes, width, dtype=dtype)
+    bias, labels = bias_dtype and empty(classes, dtype=bias_dtype), empty(rows, dtype=torch.int64)
+    shares = empty(rows, dtype=torch.float32)
+    start_workers()
+    rehearse(_chunks, device, x, weight, bias, labels, shares, [True, *wanted], parameter_dtype, Options(-100))
 
 
 def _flattened(
@@ -143,7 +166,7 @@ def _sweep(
     finish_check = _check_labels(labels, len(weight), ignore_index)
     options = Options(ignore_index, soft_cap, z_loss, chunk_rows, scale)
     arguments = x, weight, bias, labels, d_losses, wanted, parameter_dtype, options
-    rehearse(_chunks, *arguments)
+    rehearse(_chunks, x.device, *arguments)
     found = _chunks(launch, *arguments)
     finish_check()
     return found

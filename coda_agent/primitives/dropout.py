@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from coda_agent.errors import GuardError, InputError
+from coda_agent.mixing import FIRST_FACTOR, HIGH_STEP, LOW_STEP, SECOND_FACTOR
 from coda_agent.primitives import maps
 from coda_agent.primitives.builder import Builder
 from coda_agent.primitives.ir import Guard, Node, Op, Scalar, Shape, Vector
@@ -21,8 +22,6 @@ from coda_agent.primitives.registry import primitive
 from coda_agent.primitives.values import Misuse, describe, number_of
 
 # Each is odd, and below 2^31 so that its product with a 32-bit word fits PyTorch's int64.
-LOW_STEP, HIGH_STEP = 0x61C88647, 0x3C6EF35F  # what the counter's two words are multiplied by
-FIRST_FACTOR, SECOND_FACTOR = 0x735A2D97, 0x53C5CA59
 LEVELS = 1 << 16
 _WORD = 0xFFFFFFFF
 _RANGE = "dropout's `p` must be from 0 to 1"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from coda_agent.compiler.device import packing
+from coda_agent.quantized.packing import pack_codes, pack_scales
 from coda_agent.errors import InputError
 from coda_agent.quantized import formats
 from coda_agent.quantized.formats import Format, Group
@@ -84,12 +85,12 @@ def pack(
     (codes_shape, _), (scales_shape, _), *_ = formats.part_types(codes.shape, factors[0].dtype, held).values()
     parts = [torch.empty(codes_shape, dtype=torch.uint8, device=codes.device)]
     for piece, packed in pieces(codes.shape) if codes.numel() else ():
-        parts[0][packed] = packing.pack_codes(codes[piece].view(torch.uint8), held.bits)
+        parts[0][packed] = pack_codes(codes[piece].view(torch.uint8), held.bits)
     for factor in factors:
         if isinstance(group, int) and held.group < group < depth:
             factor = factor.repeat_interleave(group // held.group, -1)
         factor = factor[..., : -(-depth // held.group)]
-        parts.append(packing.pack_scales(pad(factor, (0, scales_shape[-2] - factor.shape[-1]))))
+        parts.append(pack_scales(pad(factor, (0, scales_shape[-2] - factor.shape[-1]))))
     return QuantizedTensor(parts, codes.shape, held)
 
 

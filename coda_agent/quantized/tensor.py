@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coda_agent.compiler.device import packing
+from coda_agent.quantized.packing import unpack_codes, unpack_scales
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Quantization
 from coda_agent.quantized import formats
@@ -68,8 +69,8 @@ class QuantizedTensor(Tensor):
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The codes [..., N, K], the scales [..., N, groups] and any zero points, as `from_codes` takes them."""
         (rows, depth), held = self.shape[-2:], self.quantization
-        codes = packing.unpack_codes(self._parts[0], held.bits, rows, depth).view(formats.CODE_DTYPES[held.format])
-        scales, *zeros = (packing.unpack_scales(part, rows)[..., : -(-depth // held.group)] for part in self._parts[1:])
+        codes = unpack_codes(self._parts[0], held.bits, rows, depth).view(formats.CODE_DTYPES[held.format])
+        scales, *zeros = (unpack_scales(part, rows)[..., : -(-depth // held.group)] for part in self._parts[1:])
         return codes, scales, zeros[0] if zeros else None
 
     def dequantize(self) -> Tensor:

@@ -10,15 +10,15 @@ SOURCE = "def kernel(x):\n    with tiles(x) as z:\n        y = store(z + 1)\n   
 
 
 @pytest.mark.slow
-def test_inductors_workers_compile_into_our_cache_all_that_tuning_needs(monkeypatch, tmp_path):
+def test_workers_compile_into_our_cache_all_that_tuning_needs(monkeypatch, tmp_path):
     monkeypatch.setenv("CODA_AGENT_CACHE", str(tmp_path))
     monkeypatch.setattr(hooks, "CHOSEN_FOLDER", None)
-    monkeypatch.setattr(workers, "_jobs", {})
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
+    monkeypatch.setattr(workers, "_state", workers._State())
     monkeypatch.setattr(binaries._Source, "make_ir", lambda *_: pytest.fail("this process compiled a kernel"))
     arguments, target = [torch.empty(4096, 1000, device="meta")], Target.named("sm_90")
     program = verify(parse(SOURCE), arguments)
-    with torch._inductor.config.patch(compile_threads=2):
-        binaries.start_workers()
-        compile_ahead(program, arguments, target)
+    binaries.start_workers()
+    compile_ahead(program, arguments, target)
     precompile(program, arguments, target)
     assert len(list(tmp_path.rglob("*.cubin"))) > 1

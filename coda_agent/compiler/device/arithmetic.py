@@ -9,12 +9,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from coda_agent.primitives import dropout
+from coda_agent import mixing
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
-LOW_STEP, HIGH_STEP = tl.constexpr(dropout.LOW_STEP), tl.constexpr(dropout.HIGH_STEP)
-FIRST_FACTOR, SECOND_FACTOR = tl.constexpr(dropout.FIRST_FACTOR), tl.constexpr(dropout.SECOND_FACTOR)
+LOW_STEP, HIGH_STEP = tl.constexpr(mixing.LOW_STEP), tl.constexpr(mixing.HIGH_STEP)
+FIRST_FACTOR, SECOND_FACTOR = tl.constexpr(mixing.FIRST_FACTOR), tl.constexpr(mixing.SECOND_FACTOR)
 
 INSTRUCTIONS: dict[str, tuple[float, float]] = {}
 

@@ -10,13 +10,15 @@ options are the last arguments of `fields` and of `result`.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton
 import triton.language as tl
 
 from coda_agent.compiler.device.arithmetic import INF, exp, maximum, minimum
-from coda_agent.primitives.ir import Statistic
+
+if TYPE_CHECKING:
+    from coda_agent.primitives.ir import Statistic
 
 LEAST_INT32, LEAST_INT64 = tl.constexpr(-(2**31)), tl.constexpr(-(2**63))
 NOWHERE = tl.constexpr(2**31 - 1)  # the position of no element, which loses every tie
@@ -45,7 +47,7 @@ class Traits:
 TRAITS: dict[str, Traits] = {}
 
 
-def traits_of(statistic: Statistic) -> Traits:
+def traits_of(statistic: "Statistic") -> Traits:
     """A statistic of integers holds the best so far as an int64. One that gives a list has fields for each entry."""
     traits, entries = TRAITS[statistic.name], math.prod(statistic.shape)
     if statistic.takes == "int":

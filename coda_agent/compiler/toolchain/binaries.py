@@ -1,5 +1,7 @@
 """Turns generated source into machine code, with or without the GPU that it is for."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import os
@@ -13,9 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import iter_modules
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
@@ -29,8 +30,10 @@ from triton.runtime.jit import JITFunction, mangle_type
 from coda_agent.compiler import device
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache, hooks, ptx, workers
-from coda_agent.compiler.toolchain.emitted import Descriptor, Emitted, Parameter
 from coda_agent.errors import CompilerError, MachineError
+
+if TYPE_CHECKING:  # the workers import this module, and no PyTorch
+    from coda_agent.compiler.toolchain.emitted import Descriptor, Emitted, Parameter
 
 # The interpreter patches Triton's language while it runs, so nothing may compile meanwhile.
 TRITON_LANGUAGE = threading.RLock()
@@ -50,6 +53,8 @@ class Resources:
 
 def tensor_descriptor(descriptor: Descriptor) -> TensorDescriptor:
     """Triton's record of its type and geometry. The launcher supplies the address."""
+    import torch
+
     tensor, (rows, columns) = descriptor.tensor, descriptor.box
     (batch, height, width), (batch_stride, row_stride, _) = tensor.shape, tensor.strides
     # A dimension of one entry may have any stride, but TMA wants an aligned one all the same.
@@ -128,7 +133,7 @@ def _hash_device_functions() -> list[str]:
 
 def _signature(kernel: Emitted) -> tuple[tuple[str, str, int], ...]:
     def type_of(p: Parameter) -> str:
-        return mangle_type(tensor_descriptor(cast(Descriptor, p.value))) if p.type == "descriptor" else p.type
+        return mangle_type(tensor_descriptor(cast("Descriptor", p.value))) if p.type == "descriptor" else p.type
 
     return tuple((p.name, type_of(p), p.divisibility) for p in kernel.parameters)
 

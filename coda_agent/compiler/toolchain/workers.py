@@ -1,59 +1,137 @@
-"""Inductor's worker processes, in which kernels compile side by side. Much of that is Python, so threads take turns.
+"""Worker processes, in which kernels compile side by side. Much of that is Python, so threads would take turns.
 
-A worker only fills the disk cache. If one fails, whoever needs the result makes it, and reports the error.
+One new process imports Triton, and forks the workers. It imports no PyTorch, and so is ready several times sooner than
+Inductor's workers are. A worker only fills the disk cache. If one fails, whoever needs the result makes it, and reports
+the error.
 """
 
+import multiprocessing
 import os
+import signal
+import subprocess
+import sys
+import threading
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 from coda_agent.compiler.toolchain import cache, hooks
 
-PATIENCE = 300  # seconds
+PATIENCE = 120  # seconds in which no job ends, or none arrives. The workers are then given up, or they leave
+MOST_WORKERS = 32
 
-_jobs: dict[Hashable, Future[None]] = {}
-os.register_at_fork(after_in_child=_jobs.clear)
+
+class _Server:
+    """The process that holds the workers. It ends when our end of the connection is closed."""
+
+    def __init__(self, first: Callable[[], object]) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        self.numbers: dict[Hashable, int] = {}  # of every job that it has been given
+        self.pending: set[int] = set()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.connection.send((count(), first, _settings()))
+
+
+class _State:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.first: Callable[[], object] | None = None
+        self.server: _Server | None = None
+
+
+_state = _State()
+os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
+
+
+def count() -> int:
+    """As many as Inductor would have. With one, there are none."""
+    return int(os.environ.get("TORCHINDUCTOR_COMPILE_THREADS") or min(MOST_WORKERS, len(os.sched_getaffinity(0))))
 
 
 def start(first: Callable[[], object]) -> None:
-    """They take seconds to start, so only a caller that has much to compile asks for them. Each then calls `first`."""
-    from torch._inductor.async_compile import get_compile_threads
-
-    for worker in range(get_compile_threads()):
-        _submit((first, worker), first)
+    """Only a caller that has much to compile asks for them. `first` is called once, before they are forked."""
+    if count() > 1:
+        with _state.lock, suppress(OSError):
+            _state.first = first
+            _server(first)
 
 
 def are_started() -> bool:
-    return bool(_jobs)
+    return _state.first is not None
 
 
 def begin(work: Callable[..., object], *arguments: Hashable) -> None:
     """Once for each call, and only if the workers were started."""
-    if are_started():
-        _submit(_key(work, arguments), work, *arguments)
+    if _state.first:
+        with _state.lock, suppress(OSError):
+            if (key := (work, arguments, cache.cache_dir())) not in (server := _server(_state.first)).numbers:
+                server.connection.send((number := len(server.numbers), _settings(), work, arguments))
+                server.numbers[key] = number
+                server.pending.add(number)
 
 
 def finish(work: Callable[..., object], calls: Iterable[tuple[Hashable, ...]]) -> None:
     """Waits for those of the calls that were begun."""
-    wait([job for arguments in calls if (job := _jobs.get(_key(work, arguments))) and not job.done()], PATIENCE)
+    with _state.lock:
+        if not ((server := _state.server) and server.pending):
+            return
+        wanted = {server.numbers.get((work, arguments, cache.cache_dir())) for arguments in calls}
+        with suppress(OSError, EOFError):
+            while server.connection.poll(PATIENCE if wanted & server.pending else 0):
+                server.pending.discard(server.connection.recv())
+        if wanted & server.pending:  # they have failed, and this process goes on alone
+            server.connection.close()
+            _state.first = _state.server = None
 
 
-def _key(work: Callable[..., object], arguments: tuple[Hashable, ...]) -> Hashable:
-    return work, arguments, cache.cache_dir()
+def _server(first: Callable[[], object]) -> _Server:
+    if not _state.server or _state.server.process.poll() is not None:
+        _state.server = _Server(first)
+    return _state.server
 
 
-def _submit(key: Hashable, work: Callable[..., object], *arguments: Hashable) -> None:
-    from torch._inductor.async_compile import AsyncCompile, get_compile_threads
-
-    if key not in _jobs and get_compile_threads() > 1:
-        chosen = str(cache.cache_dir()), hooks.CHOSEN_FOLDER, hooks.CHOSEN_PTXAS
-        with suppress(RuntimeError, OSError):  # the pool is closed, or this process may have no children
-            _jobs[key] = AsyncCompile.process_pool().submit(_in_a_worker, chosen, work, *arguments)
+def _settings() -> tuple[Any, ...]:
+    """All that decides where a kernel is kept, and how it is compiled."""
+    return os.environ | {"CODA_AGENT_CACHE": str(cache.cache_dir())}, hooks.CHOSEN_FOLDER, hooks.CHOSEN_PTXAS
 
 
-def _in_a_worker(chosen: tuple[Any, ...], work: Callable[..., object], *arguments: Hashable) -> None:
-    """`chosen` has its parent's caches and assembler."""
-    os.environ["CODA_AGENT_CACHE"], hooks.CHOSEN_FOLDER, hooks.CHOSEN_PTXAS = chosen
+def _call(settings: tuple[Any, ...], work: Callable[..., object], arguments: tuple[Hashable, ...]) -> None:
+    environment, hooks.CHOSEN_FOLDER, hooks.CHOSEN_PTXAS = settings
+    os.environ.clear()
+    os.environ.update(environment)
     work(*arguments)
+
+
+def _serve(connection: Connection) -> None:
+    workers, first, settings = connection.recv()
+    _call(settings, first, ())
+    pool, lock = ProcessPoolExecutor(workers, multiprocessing.get_context("fork")), threading.Lock()
+    jobs: dict[Future[None], int] = {}
+
+    def report(job: Future[None]) -> None:
+        with lock:
+            connection.send(jobs.pop(job))
+
+    while (arrived := connection.poll(PATIENCE)) or jobs:
+        if arrived:
+            number, *call = connection.recv()
+            jobs[job := pool.submit(_call, *call)] = number
+            job.add_done_callback(report)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)  # itself, its workers and their assemblers

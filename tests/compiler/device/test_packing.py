@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from coda_agent.compiler.device import packing
+from coda_agent.quantized.packing import pack_codes, pack_scales, unpack_codes, unpack_scales
 from coda_agent.compiler.device.packing import BLOCK, ROW, K
 from coda_agent.compiler.layout.registers import accumulator
 
@@ -17,9 +18,9 @@ def positions(order, axis, count):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_codes_unpack_as_they_were_and_lie_where_the_index_arithmetic_says(shape, bits):
     codes = torch.randint(2**bits, shape, dtype=torch.uint8)
-    packed, order, (rows, depth) = packing.pack_codes(codes, bits), packing.code_order(bits), shape[-2:]
+    packed, order, (rows, depth) = pack_codes(codes, bits), packing.code_order(bits), shape[-2:]
     assert packed.shape == packing.codes_shape(shape, bits)
-    assert torch.equal(packing.unpack_codes(packed, bits, rows, depth), codes)
+    assert torch.equal(unpack_codes(packed, bits, rows, depth), codes)
     bit = (positions(order, ROW, rows)[:, None] + positions(order, K, depth)) * bits
     found = packed[..., torch.arange(rows)[:, None] // BLOCK, torch.arange(depth) // BLOCK, bit // 8]
     assert torch.equal((found >> bit % 8) % 2**bits, codes.long())
@@ -28,9 +29,9 @@ def test_codes_unpack_as_they_were_and_lie_where_the_index_arithmetic_says(shape
 @pytest.mark.parametrize("shape", SHAPES)
 def test_scales_unpack_as_they_were_and_lie_where_the_index_arithmetic_says(shape):
     scales = torch.randn(shape)
-    packed, (rows, groups) = packing.pack_scales(scales), shape[-2:]
+    packed, (rows, groups) = pack_scales(scales), shape[-2:]
     assert packed.shape == packing.scales_shape(shape, groups)
-    assert torch.equal(packing.unpack_scales(packed, rows), scales)
+    assert torch.equal(unpack_scales(packed, rows), scales)
     within = positions(packing.scale_order(), ROW, rows)[:, None]
     assert torch.equal(packed[..., torch.arange(rows)[:, None] // BLOCK, torch.arange(groups), within], scales)
 

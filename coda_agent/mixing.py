@@ -1,0 +1,4 @@
+"""The constants of dropout's generator, for its meaning and for its kernels, whose compiler imports no PyTorch."""
+
+LOW_STEP, HIGH_STEP = 0x61C88647, 0x3C6EF35F  # what the counter's two words are multiplied by
+FIRST_FACTOR, SECOND_FACTOR = 0x735A2D97, 0x53C5CA59
