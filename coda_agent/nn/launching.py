@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 from coda_agent.compiler import Kernel, Target
 from coda_agent.compiler.runtime.ops import Op, bare
 from coda_agent.compiler.runtime.tuning import compile_ahead
-from coda_agent.compiler.toolchain import workers
+from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import CodaError, InputError, ProgramError
 from coda_agent.primitives import parse, verify
 from coda_agent.primitives.lanes import padded
 
 Launch = Callable[..., Any]
-_REHEARSED: set[tuple[object, str]] = set()
+_REHEARSED: set[tuple[object, ...]] = set()
 
 
 @functools.cache
@@ -42,12 +42,14 @@ def launch(program: Kernel, *arguments: Tensor | float | None) -> Any:
 
 
 def rehearse(work: Callable[..., object], device: torch.device, *arguments: Any) -> None:
-    """Has the workers, if they were started, compile side by side all that `work(launch, *arguments)` will launch.
+    """Has the workers compile side by side all that `work(launch, *arguments)` will launch.
 
     It runs once for each class of sizes, on the meta device.
     """
-    if not workers.are_started():
+    if device.type != "cuda" or (key := (work, device, _classes(arguments))) in _REHEARSED:
         return
+    _REHEARSED.add(key)
+    start_workers()
     seen, target = set[str](), Target.of(device)
 
     def planned(program: Kernel, *arguments: Tensor | float | None) -> Any:
@@ -58,10 +60,8 @@ def rehearse(work: Callable[..., object], device: torch.device, *arguments: Any)
             compile_ahead(verified, given, target)
         return bare([torch.empty(view.shape, dtype=view.dtype, device="meta") for view in verified.outputs])
 
-    if (key := (work, _classes(arguments))) not in _REHEARSED:
-        _REHEARSED.add(key)
-        with suppress(CodaError):  # the real run reports it
-            work(planned, *tree_map_only(Tensor, functools.partial(torch.empty_like, device="meta"), arguments))
+    with suppress(CodaError):  # the real run reports it
+        work(planned, *tree_map_only(Tensor, functools.partial(torch.empty_like, device="meta"), arguments))
 
 
 def _classes(arguments: Sequence[Any]) -> str:

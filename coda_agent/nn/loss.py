@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from coda_agent.compiler.runtime.executable import capturing
-from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import InputError
 from coda_agent.nn import ops
 from coda_agent.nn.differentiation import apply, first_order
@@ -76,12 +76,14 @@ def divided_loss(
     return apply(_Total, *arguments, options, share.reshape(())).reshape(share.shape)
 
 
-def expect_loss(weight: Tensor, bias: Tensor | None, rows: int) -> None:
+def expect_loss(head: torch.nn.Module, labels: Any) -> None:
     """Starts compiling what a plain cross-entropy would run, while the model's layers are still to be traced."""
-    if weight.is_cuda and weight.ndim == 2 and torch.is_grad_enabled():
+    if type(head) is torch.nn.Linear and isinstance(labels, Tensor) and labels.is_cuda and torch.is_grad_enabled():
+        weight, bias = head.weight, head.bias
         wanted = weight.requires_grad, bias is not None and bias.requires_grad
         dtypes = product_dtype(weight), weight.dtype, None if bias is None else bias.dtype
-        _expect(rows, *weight.shape, *dtypes, wanted, weight.device)
+        with _disable_current_modes():  # a mode that counts operators must see none of these
+            _expect(labels.numel(), head.out_features, head.in_features, *dtypes, wanted, labels.device)
 
 
 @functools.lru_cache
@@ -93,7 +95,6 @@ def _expect(
     x, weight = empty(rows, width, dtype=dtype), empty(classes, width, dtype=dtype)
     bias, labels = bias_dtype and empty(classes, dtype=bias_dtype), empty(rows, dtype=torch.int64)
     shares = empty(rows, dtype=torch.float32)
-    start_workers()
     rehearse(_chunks, device, x, weight, bias, labels, shares, [True, *wanted], parameter_dtype, Options(-100))
 
 

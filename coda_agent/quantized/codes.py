@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from coda_agent.compiler.device import packing
-from coda_agent.quantized.packing import pack_codes, pack_scales
 from coda_agent.errors import InputError
 from coda_agent.quantized import formats
 from coda_agent.quantized.formats import Format, Group
+from coda_agent.quantized.packing import pack_codes, pack_scales
 from coda_agent.quantized.tensor import QuantizedTensor, pieces
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coda_agent.compiler.device import packing
-from coda_agent.quantized.packing import unpack_codes, unpack_scales
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Quantization
 from coda_agent.quantized import formats
+from coda_agent.quantized.packing import unpack_codes, unpack_scales
 
 aten = torch.ops.aten
 

@@ -55,8 +55,8 @@ os.register_at_fork(after_in_child=lambda: _State.__init__(_state))
 
 
 def count() -> int:
-    """As many as Inductor would have. With one, there are none."""
-    return int(os.environ.get("TORCHINDUCTOR_COMPILE_THREADS") or min(MOST_WORKERS, len(os.sched_getaffinity(0))))
+    """One core is left for this process, which goes on planning. If that comes to one worker, there are none."""
+    return int(os.environ.get("TORCHINDUCTOR_COMPILE_THREADS") or min(MOST_WORKERS, len(os.sched_getaffinity(0)) - 1))
 
 
 def start(first: Callable[[], object]) -> None:

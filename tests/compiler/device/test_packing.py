@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from coda_agent.compiler.device import packing
-from coda_agent.quantized.packing import pack_codes, pack_scales, unpack_codes, unpack_scales
 from coda_agent.compiler.device.packing import BLOCK, ROW, K
 from coda_agent.compiler.layout.registers import accumulator
+from coda_agent.quantized.packing import pack_codes, pack_scales, unpack_codes, unpack_scales
 
 OPERAND = accumulator(BLOCK, BLOCK)  # wgmma lays out its register operand as it does its accumulator
 SHAPES = [(1, 1), (64, 64), (70, 200), (3, 130, 96)]
