@@ -23,7 +23,7 @@ from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Entry, Library
 from coda_agent.graph.regions import Cut, Place, check, cut, programs
 from coda_agent.graph.regions.kinds import tensors_of
-from coda_agent.graph.regions.remembering import outside_any_trace
+from coda_agent.graph.regions.remembering import code_digest, outside_any_trace
 from coda_agent.graph.regions.replaying import replay, spelling
 from coda_agent.graph.regions.searching import noting_failures
 from coda_agent.primitives import parse, verify
@@ -132,7 +132,7 @@ class Decider:
 
         if not self.runs_kernels:
             return from_library or by_estimate() == "fused"
-        what = _identity(place), program[0], fp32_precision(), Target.of(device), triton.__version__
+        what = _identity(place), program[0], fp32_precision(), Target.of(device), triton.__version__, code_digest()
         key = cache.digest(repr(what).encode())
         if not choices.recall(key) and choices.may_time(device):
             choices.settle(key, _verdict(_timed(place, program)))

@@ -39,6 +39,9 @@ def test_a_timing_decides_once_and_a_cached_graph_lasts_only_while_that_choice_d
     monkeypatch.setenv(choices.FOLDER, str(tmp_path / "second"))
     assert wins(place)[0]
     assert Record.at(path).token != record.token
+    monkeypatch.setenv(choices.FOLDER, str(tmp_path / "first"))
+    monkeypatch.setattr(deciding, "code_digest", lambda: "of another version")
+    assert wins(place)[0]
 
 
 def test_a_region_is_timed_as_its_op_would_run_it(monkeypatch):
