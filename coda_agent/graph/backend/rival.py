@@ -27,6 +27,12 @@ BURST, ROUNDS, REPLAYS = 0.008, 6, 20
 MOST_BYTES = 96 << 20  # that are read and written to time the traffic. It is twice the L2 cache
 IN_SEVERAL_KERNELS = 1.5
 _BARE = "def kernel(a, b):\n    with gemm(a, b) as acc:\n        out = store(acc)\n    return out\n"
+_ATTENTION = "_scaled_dot_product_flash_attention"
+# PyTorch counts no operations for the CPU's attention, which a graph has when there is no GPU.
+_FLOPS = flop_registry | {
+    getattr(torch.ops.aten, f"{_ATTENTION}_for_cpu{end}"): flop_registry[getattr(torch.ops.aten, _ATTENTION + end)]
+    for end in ("", "_backward")
+}
 _TYPICAL_SIZE = 1024  # stands in for one that depends on data
 
 
@@ -52,7 +58,7 @@ def estimates(nodes: Collection[fx.Node]) -> dict[fx.Node, float]:
         if matrices := _operands([node]):
             times[node] = _product_us(*((x.shape, x.stride(), x.dtype) for x in matrices[0]))
         else:
-            count = flop_registry[node.target.overloadpacket]  # type: ignore[union-attr]
+            count = _FLOPS[node.target.overloadpacket]  # type: ignore[union-attr]
             times[node] = count(*arguments, **keywords, out_val=value) / H200.sustained_flops
         times[node] += H200.launch  # of the kernel that follows it
     return times
@@ -121,7 +127,7 @@ def _needs_another_kernel(node: fx.Node) -> bool:
 
 
 def _is_heavy(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in flop_registry
+    return getattr(node.target, "overloadpacket", None) in _FLOPS
 
 
 def _base(node: fx.Node) -> fx.Node:
