@@ -23,7 +23,8 @@ _MOST = {
     r".*rank": 16,
     r".*experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 2,
     r".*experts": 4,
-    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
+    r".*_layer_period": 2,
+    r".*_layer_offset|n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
     r"sliding_window(_size)?|window_size|.*chunk_size": 8,
     r"max_position_embeddings|n_positions": 4096,
 }

@@ -90,7 +90,9 @@ def narrowed(modules: Sequence[nn.Module], arguments: Sequence[Any]) -> Iterator
         indices = {vars(module).get("layer_idx") for module in modules} - {None}
         plain = "update" in methods and vars(cache).keys().isdisjoint(methods) and not cache.offloading
         index = indices.pop() if len(indices) == 1 else None
-        if plain and isinstance(index, int) and (index < len(cache.layers) or cache.layer_class_to_replicate):
+        # A new entry is made early, and a model's own class of cache may go by how many there are.
+        may_grow = cache.layer_class_to_replicate and type(cache).__module__ == _CACHES
+        if plain and isinstance(index, int) and (index < len(cache.layers) or may_grow):
             entries.append(_Entry(cache, index, methods))
     try:
         yield

@@ -131,6 +131,13 @@ def test_a_layer_that_updates_another_entry_of_the_cache_is_right(monkeypatch):
     torch.testing.assert_close(got, want)
 
 
+def test_a_cache_of_the_models_own_class_gets_no_entry_early():
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1}
+    model, fused = with_fused_copy(tiny("MiniMax", layer_types=["linear_attention"], **experts))
+    inputs = batch()["input_ids"]
+    torch.testing.assert_close(fused(inputs).logits, model(inputs).logits)
+
+
 def test_many_models_do_not_use_up_each_others_graphs(monkeypatch):
     monkeypatch.setattr(parts, "MOST_GRAPHS", 1)
     for width in (3, 4, 5):
