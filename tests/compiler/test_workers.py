@@ -1,3 +1,9 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import pytest
 import torch
 
@@ -22,3 +28,18 @@ def test_workers_compile_into_our_cache_all_that_tuning_needs(monkeypatch, tmp_p
     compile_ahead(program, arguments, target)
     precompile(program, arguments, target)
     assert len(list(tmp_path.rglob("*.cubin"))) > 1
+
+
+def test_if_the_workers_die_nothing_waits_for_them_and_they_get_no_more_work(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
+    monkeypatch.setattr(workers, "_state", workers._State())
+    workers.start(int)
+    workers.begin(time.sleep, 1000)
+    os.killpg(workers._state.server.process.pid, signal.SIGKILL)
+    workers.finish(time.sleep, [(1000,)])
+    assert not workers.are_started()
+
+
+def test_a_worker_imports_no_pytorch():
+    code = f"import sys, {binaries.__name__} as b; b._get_ready(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
