@@ -86,8 +86,8 @@ class _Plans:
         for recipe in (Recipe(frozenset(RULES).difference(rules)) for rules in variants):
             with suppress(CannotRewrite):
                 costs[recipe] = cost = self.of(recipe).cost
-                # Whole rows constrain a block's tiles, so they must save a product or a block.
-                if cost[1] > 1 and self.of(whole := replace(recipe, whole_rows=True)).cost[:2] < cost[:2]:
+                # Whole rows constrain a block's tiles, so they must save a product, a block or bytes.
+                if cost[1] > 1 and self.of(whole := replace(recipe, whole_rows=True)).cost < cost:
                     costs[whole] = self.of(whole).cost
         return sorted(costs, key=lambda recipe: (costs[recipe][:2], recipe.whole_rows, costs[recipe]))
 

@@ -39,8 +39,8 @@ def multiply_patches(graph_module: fx.GraphModule) -> None:
             before = node.prev
             with graph.inserting_before(node):
                 tracer = fx.proxy.GraphAppendingTracer(graph)
-                operands = [each and fx.Proxy(each, tracer) for each in (x, weight, bias)]
-                node.replace_all_uses_with(_product(*operands, shape[2:], result).node)
+                x, weight, bias = (each and fx.Proxy(each, tracer) for each in (x, weight, bias))
+                node.replace_all_uses_with(_product(x, weight, bias, shape[2:], result).node)
             while (before := before.next) is not node:
                 before.meta = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
             node.prev.meta["example_value"] = result

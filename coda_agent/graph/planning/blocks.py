@@ -16,6 +16,7 @@ from coda_agent.graph.nodes import (
     Node,
     Output,
     Product,
+    Reduce,
     Routed,
     View,
     layout_of,
@@ -173,9 +174,18 @@ def _next_block(works: dict[Job, Work], siblings: bool) -> list[Work]:
 def _gathered(seed: Work, ready: list[Work], siblings: bool) -> list[Work]:
     group, frame = {seed.job: seed}, seed.scope.frame
 
+    def tiles(work: Work) -> set[Node]:
+        return {node for node in work.scope.walk(values_of(work.job)) if node.size == frame.rows * frame.width}
+
+    def is_a_burden(work: Work) -> bool:
+        """Beside a product, registers are too scarce to fold the columns of a tile that nothing else there needs."""
+        down_columns = isinstance(work.job, Reduce) and work.job.spread.pattern == (False, True)
+        return bool(seed.products) and down_columns and all(map(tiles(work).isdisjoint, map(tiles, group.values())))
+
     def joins(work: Work) -> bool:
         if not work.products:
-            return (work.scope.frame.rows, work.scope.frame.width) == (frame.rows, frame.width)
+            fits = (work.scope.frame.rows, work.scope.frame.width) == (frame.rows, frame.width)
+            return fits and not is_a_burden(work)
         products = {product for member in group.values() for product in member.products}
         lefts = {left for product in products for left, _ in product.terms}
         sibling = any(left in lefts for product in work.products for left, _ in product.terms)

@@ -140,9 +140,9 @@ def _only_widens(node: fx.Node, flow: Flow) -> bool:
 
 
 def _gains(members: Collection[fx.Node], flow: Flow) -> bool:
-    """Whether there is a product, and either more to do than a cast, or a width that cuBLAS is slow at."""
+    """Whether there is a product, and either more to do than it and a cast, or a width that cuBLAS is slow at."""
     products = [node for node in members if flow.kinds[node] is Kind.PRODUCT]
-    fuses = any(flow.kinds[node] is not Kind.PRODUCT and name_of(node) not in CASTS for node in members)
+    fuses = len(products) > 1 or any(node not in products and name_of(node) not in CASTS for node in members)
     matrices = [node.meta["val"] for product in products for node in (product, *operands(product))]
     widths = [formula(x.shape[at]) * x.dtype.itemsize for x in matrices for at in memory_order(x)[1:]]
     return bool(products) and (fuses or any(isinstance(width, int) and width % TMA_ALIGNMENT for width in widths))

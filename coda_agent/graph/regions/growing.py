@@ -7,7 +7,7 @@ from typing import Any
 import networkx  # type: ignore[import-untyped]  # which PyTorch requires
 from torch import fx
 
-from coda_agent.graph.regions.grouping import MAX_NODES, Group, Groups, Rank
+from coda_agent.graph.regions.grouping import MAX_NODES, Group, Groups, Rank, sums_over_tokens
 from coda_agent.graph.regions.kinds import CASTS, FILLS, Kind, name_of, operands, tensors_of
 
 _CHEAP = {*CASTS, *FILLS, "add", "sub", "mul", "div", "neg"}  # to redo for each tile that reads a vector
@@ -64,7 +64,8 @@ class _Growth:
                 found.add(node)
                 pending += flow.inputs[node]
         tiles = [node for node in found if flow.size[node] >= least]
-        whole = (node for node in tiles if name_of(node) != "cat")  # which is stored in parts, and summed only later
+        lefts = [self.groups.left(product) for product in group.products if not sums_over_tokens(product)]
+        whole = (node for node in (*tiles, *lefts) if name_of(node) != "cat")  # it is stored in parts, and summed later
         sums = (user for node in whole for user in flow.users[node] if flow.kinds[user] is Kind.REDUCTION)
         found.update(user for user in sums if self._can_move(user, group) and len(flow.inputs[user]) == 1)
         taken: set[fx.Node] = set()

@@ -102,6 +102,21 @@ def test_what_makes_an_operand_joins_its_product_only_if_some_of_it_is_reduced(u
     assert set(names(biased.places[0].nodes)) == {"sin", "sum", "mm", "relu"}
 
 
+def test_sums_of_the_left_operands_join_their_products_in_a_pass_of_their_own():
+    def gradients(a, b, w):
+        return a @ w + b @ w.T, a.sum(0), b.sum(0)
+
+    found, _ = assert_same_results(gradients, torch.randn(6, 16), torch.randn(6, 16), torch.randn(16, 16))
+    (place,) = found.places
+    product, sums = sorted(programs(place.region)[0].split("with ")[1:])
+    assert ("column_sum" in product, sums.count("column_sum")) == (False, 2)
+
+
+def test_bare_products_that_share_an_operand_are_a_region(unsearched):
+    (place,) = cut(traced(lambda x, w, v: (x @ w, x @ v), X, W, W.clone())).places
+    assert names(place.nodes).count("mm") == 2
+
+
 def test_a_widened_value_is_passed_on_narrow(unsearched):
     def function(x, w):
         wide = (x @ w).relu().float()
