@@ -48,6 +48,7 @@ class Contest:
     kept: Candidate | None
     rewriters: Candidate | None
     others: Sequence[Candidate]
+    outdone: bool = False  # the rewriter solved the task, but the back end's own program is faster
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -106,18 +107,19 @@ def contest(
     def candidate(source: str, author: str) -> Candidate:
         return Candidate(source.rstrip() + "\n", author, verdicts.get(key := fingerprint(source)), key in timed)
 
-    rewriters, others = None, []
+    rewriters, others, outdone = None, [], False
     for folder, record in runs:
         if (best := record.best) and best.program:
             if folder == rewriting.resolve():
-                rewriters = candidate(best.program, REWRITER) if _is_as_good(best.program, listed) else None
+                outdone = not _is_as_good(best.program, listed)
+                rewriters = None if outdone else candidate(best.program, REWRITER)
             elif best.by != REWRITER and not folder.is_relative_to(retrials.resolve()):
                 others.append(candidate(best.program, record.author.label))
     for stray in strays:
         if stray.author and stray.author != REWRITER and (source := _fitted(stray, task)):
             others.append(candidate(source, stray.author))
     kept = candidate(entry.source, entry.author) if entry.source and entry.author else None
-    return Contest(listed, kept, rewriters, others)
+    return Contest(listed, kept, rewriters, others, outdone)
 
 
 def _is_as_good(source: str, listed: Listed) -> bool:

@@ -11,7 +11,7 @@ from coda_agent.agent.optimize.contest import Candidate, Contest
 from coda_agent.agent.optimize.survey import Step
 from coda_agent.agent.optimize.timing import RIVAL, Cost
 from coda_agent.graph.backend.origins import listed
-from coda_agent.graph.library import PROGRAM_FILE
+from coda_agent.graph.library import PROGRAM_FILE, REWRITER
 from coda_agent.runs.record import Ending
 
 _WIDTH, _MOST_OPERATORS, _LONGEST_AUTHOR = 100, 6, 40
@@ -52,8 +52,8 @@ class RegionReport(BaseModel):
             name=entry.name,
             key=entry.key,
             task=str(entry.task),
-            solved=winner is not None,
-            author=winner.author if winner else None,
+            solved=winner is not None or contest.outdone,
+            author=winner.author if winner else REWRITER if contest.outdone else None,
             program=str(entry.folder / PROGRAM_FILE) if winner else None,
             source=winner.source if winner else None,
             passes=list(dict.fromkeys(each.pass_name for _, each in found.uses)),

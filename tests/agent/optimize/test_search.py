@@ -65,6 +65,14 @@ def test_an_authors_program_is_kept_only_where_it_beats_the_rewriters(run, machi
     assert step["contenders"]["library"]["us"] < step["contenders"]["no library"]["us"]
 
 
+def test_a_region_whose_own_program_beats_its_tasks_is_solved_with_no_file(run, monkeypatch):
+    monkeypatch.setattr("coda_agent.agent.optimize.contest.program_us", lambda *_: 1e9)
+    assert [(one["solved"], one["author"], one["program"]) for one in run()["regions"]] == [
+        (True, "rewriter", None)
+    ] * 2
+    assert not any(entry.source for entry in Library.open("lib").entries)
+
+
 def test_a_wrong_author_leaves_the_rewriters_programs(run):
     assert authors(run(*saying("wrong"))) == {"up": "rewriter", "down": "rewriter"}
 
