@@ -46,7 +46,7 @@ def measure(case: Mapping[str, Any], out: Path, report: Callable[[str], None]) -
         for contender, caches in RUNS:
             command = [sys.executable, "-m", __name__, json.dumps({**case, "contender": contender})]
             environment = os.environ | {name: str(Path(folder, contender, name)) for name in CACHES}
-            environment |= {"CODA_AGENT_FAMILIES": "0", "CODA_AGENT_CHOICES": ""}
+            environment |= {"CODA_AGENT_CHOICES": ""}
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, text=True
             )

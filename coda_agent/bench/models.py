@@ -56,7 +56,7 @@ def measure(types: Sequence[str], workers: int, seconds: int, out: Path, report:
 def _in_a_worker(seconds: int, job: pool.Job[str], blame: pool.Blame) -> Any:
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # at the usual rate, collecting takes a tenth of the time to compile
-    os.environ |= {"CODA_AGENT_FAMILIES": "0", "CODA_AGENT_TUNING": "off"}
+    os.environ["CODA_AGENT_TUNING"] = "off"
     faulthandler.dump_traceback_later(seconds, exit=True)  # which works even while a kernel holds the interpreter
     try:
         return {"row": judge(job.case, "cuda" if torch.cuda.is_available() else "cpu")}

@@ -1,6 +1,5 @@
 """Training on our kernels: any model fused in place, and the pieces of a Llama-style model."""
 
-import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,10 +37,7 @@ def fuse(model: _Model, loss: bool = True, library: str | Path | None = None, pr
 
     if isinstance(loss, str | Path) and library is None:  # `fuse(model, library)`
         loss, library = True, loss
-    options = fusing.checked(model, loss, library, precision)
-    fusing.clear(model)
-    if library is not None or not _fused_as_a_family(model, loss):
-        fusing.fuse(model, options)
+    fusing.fuse(model, fusing.checked(model, loss, library, precision))
     return model
 
 
@@ -51,15 +47,3 @@ def unfuse(model: _Model) -> _Model:
 
     fusing.unfuse(model)
     return model
-
-
-def _fused_as_a_family(model: torch.nn.Module, loss: bool) -> bool:
-    from coda_agent.nn.fusing.finding import is_pretrained
-
-    if not any(map(is_pretrained, model.modules())) or os.environ.get("CODA_AGENT_FAMILIES") == "0":
-        return False
-    from coda_agent.nn.huggingface import patching
-
-    if suits := patching.suits(model):
-        patching.fuse(model, loss)
-    return suits

@@ -7,54 +7,41 @@ stand-ins arrive does not matter. One that a wrapper holds is never taken out ag
 import functools
 import gc
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
 Forward = Callable[..., Any]
 
-# The attribute that switches a module's stand-in on. It holds the module's name, and any obstacle that `fuse` has
-# named already. Those are plain strings, so that a pickled model loads without this package.
+# The attribute that switches a module's stand-in on. It holds the module's path, which is a plain string so that a
+# pickled model loads without this package.
 STATE = "_coda_fused"
 _STAND_INS: set[Forward] = set()
 
 
-def stand_in(obstacle: Callable[[Any], str] = lambda _: "") -> Callable[[Forward], Forward]:
-    """The class's `forward` runs instead if the module is unfused, if it has an obstacle, or if ours returns None."""
+def install(module: nn.Module, fused: Forward, path: str) -> bool:
+    """Its stand-in calls `fused(module, args, kwargs)`, and has the signature of the class's `forward`.
 
-    def decorate(fused: Forward) -> Forward:
-        # A method is pickled by its name, so with this one a pickled model loads as the original.
-        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            applies = getattr(self, STATE, None) is not None and not steps_aside(self, obstacle(self))
-            result = fused(self, *args, **kwargs) if applies else None
-            return type(self).forward(self, *args, **kwargs) if result is None else result
-
-        return _registered(forward, fused)
-
-    return decorate
-
-
-def install_calling(module: nn.Module, fused: Forward, name: str) -> bool:
-    """`install` a stand-in that calls `fused(module, args, kwargs)`, and has the signature of the module's own."""
-    return install(module, _calling(fused, type(module).forward), name)
+    Returns False if the module has been given a `forward` that does not lead to its class's.
+    """
+    own, replicate = type(module).forward, MethodType(_replicate_for_data_parallel, module)
+    forward = _stand_in(fused, own)
+    vars(module).update({STATE: path, "_replicate_for_data_parallel": replicate})
+    if runs(module, own) or runs(module, inspect.unwrap(own)):  # Accelerate's `unwrap_model` leaves the second
+        module.forward = MethodType(forward, module)
+    return runs(module, forward) or _redirect(module, module, forward, set())
 
 
 @functools.cache
-def _calling(fused: Forward, like: Forward) -> Forward:
+def _stand_in(fused: Forward, like: Forward) -> Forward:
     # A method is pickled by its name, so with this one a pickled model loads as the original.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, STATE, None) is None:
             return type(self).forward(self, *args, **kwargs)
         return fused(self, args, kwargs)
 
-    return _registered(forward, like)
-
-
-def _registered(forward: Forward, like: Forward) -> Forward:
     forward.__code__ = forward.__code__.replace()  # torch.compile allows each code object only a few graphs
     # Trainer reads the signature. Not `functools.wraps`, since Accelerate strips whatever has `__wrapped__`.
     vars(forward)["__signature__"] = inspect.signature(like)
@@ -66,18 +53,8 @@ def is_stand_in(function: Any) -> bool:
     return isinstance(function := getattr(function, "__func__", function), FunctionType) and function in _STAND_INS
 
 
-def steps_aside(module: nn.Module, obstacle: str) -> bool:
-    """Whether there is an obstacle, which a warning then names."""
-    if obstacle and obstacle != getattr(module, STATE)[1]:
-        # With a layer's name in it, a graph could not serve the other layers.
-        name = type(module).__name__ if torch.compiler.is_compiling() else getattr(module, STATE)[0]
-        warn(f"{name or type(module).__name__} runs unfused: {obstacle}")
-    return bool(obstacle)
-
-
-@torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+def name_of(module: nn.Module) -> str:
+    return vars(module)[STATE] or type(module).__name__
 
 
 def runs(module: nn.Module, forward: Forward) -> bool:
@@ -86,19 +63,8 @@ def runs(module: nn.Module, forward: Forward) -> bool:
     return isinstance(module.forward, MethodType) and module.forward.__func__ is forward
 
 
-def install(module: nn.Module, forward: Forward, name: str) -> bool:
-    """Returns False if the module has been given a `forward` that does not lead to its class's."""
-    vars(module).update(
-        {STATE: (name, ""), "_replicate_for_data_parallel": MethodType(_replicate_for_data_parallel, module)}
-    )
-    own = type(module).forward
-    if runs(module, own) or runs(module, inspect.unwrap(own)):  # Accelerate's `unwrap_model` leaves the second
-        module.forward = MethodType(forward, module)
-    return runs(module, forward) or _redirect(module, module, forward, set())
-
-
 def remove(module: nn.Module) -> None:
-    if vars(module).pop(STATE, None):
+    if vars(module).pop(STATE, None) is not None:
         del module._replicate_for_data_parallel
     if is_stand_in(vars(module).get("forward")):
         del module.forward

@@ -27,16 +27,8 @@ def accelerator_state():
 
 @pytest.fixture
 def traced(monkeypatch):
-    """Every model takes the general route, and its graphs run as Dynamo traced them. Gives those that are new."""
-    monkeypatch.setenv("CODA_AGENT_FAMILIES", "0")
+    """A fused model's graphs run as Dynamo traced them. Gives those that are new."""
     monkeypatch.setattr(parts, "compile_graph", as_traced)
     monkeypatch.setattr(parts, "_GRAPHS", _AS_TRACED)
     TRACED.clear()
     return TRACED
-
-
-@pytest.fixture(params=["families", "graphs"])
-def route(request):
-    if request.param == "graphs":
-        request.getfixturevalue("traced")
-    return request.param

@@ -14,7 +14,7 @@ from coda_agent.nn.deferred import Deferred
 from tests.nn.comparing import assert_same
 from tests.nn.models import VOCABULARY, batch, linear_flops, tiny, with_fused_copy
 
-pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("accelerator_state", "route")]
+pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("accelerator_state", "traced")]
 
 SETTINGS = {"per_device_train_batch_size": 2, "max_steps": 2, "learning_rate": 0.01, "use_cpu": True}
 SETTINGS |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": "none"}

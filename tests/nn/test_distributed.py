@@ -51,5 +51,5 @@ def compare_on_one_rank(rank, store):
 
 
 @pytest.mark.slow
-def test_ddp_and_fsdp2_give_the_gradients_of_the_whole_batch(tmp_path, route):
+def test_ddp_and_fsdp2_give_the_gradients_of_the_whole_batch(tmp_path):
     torch.multiprocessing.spawn(compare_on_one_rank, (tmp_path / "store",), nprocs=2)

@@ -1,4 +1,4 @@
-"""What `fuse` promises, on each of its routes."""
+"""What `fuse` promises."""
 
 import copy
 import pickle
@@ -9,27 +9,20 @@ import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from coda_agent import nn
-from tests.nn.comparing import assert_as_accurate, assert_same, error
+from tests.nn.comparing import assert_same, error
 from tests.nn.models import GRAPH, assert_trains_alike, batch, linear_flops, loss_and_gradients, tiny, with_fused_copy
 
 # A part that is left unfused would pass every comparison, so the warning that names it fails the test.
-pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("route")]
+pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("traced")]
 
-LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
 MODELS = {
     "llama": ("Llama", {"num_hidden_layers": 2, "tie_word_embeddings": True}),
     "biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "attn_implementation": "eager"}),
-    "llama3 rope": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3_ROPE}}),
-    "yarn": ("Llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}}),
-    "mistral": ("Mistral", {"sliding_window": 3}),
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}),
-    "qwen3": ("Qwen3", {"head_dim": 16}),
 }
 
 
-@pytest.mark.parametrize(
-    ("route", "name"), [("graphs", "qwen2"), *[("families", name) for name in MODELS]], indirect=["route"]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_the_loss_and_every_gradient_match(name):
     family, settings = MODELS[name]
     assert_trains_alike(*with_fused_copy(tiny(family, **settings)), batch())
@@ -77,28 +70,13 @@ def test_frozen_weights_get_no_gradient():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-def test_gradient_checkpointing_runs_a_layer_again_and_matches(reentrant, route):
+def test_gradient_checkpointing_runs_a_layer_again_and_matches(reentrant):
     model, fused = with_fused_copy(tiny())
     fused.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     with torch.profiler.profile() as profile:
         found = loss_and_gradients(fused, inputs := batch())
     assert_same(found, loss_and_gradients(model, inputs))
-    assert sum(event.name in (GRAPH, "coda_agent::qkv_rope") for event in profile.events()) == 2 + (route == "graphs")
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
-def test_errors_in_bf16_are_no_larger_than_the_unfused_models(dtype, device):
-    sizes = {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model, inputs = tiny("Qwen3", **sizes).to(device, dtype), batch(length=32, device=device)
-
-    def results(model):
-        with torch.autocast(device, torch.bfloat16, enabled=model.dtype == torch.float32):
-            loss, logits = model(**inputs).loss, model(inputs["input_ids"]).logits
-        loss.backward()
-        return {"logits": logits} | {name: parameter.grad for name, parameter in model.named_parameters()}
-
-    exact, ours = results(copy.deepcopy(model).double()), results(nn.fuse(copy.deepcopy(model)))
-    assert_as_accurate(ours, results(model), exact)
+    assert sum(event.name == GRAPH for event in profile.events()) == 3  # with the last norm's
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

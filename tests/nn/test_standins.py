@@ -13,7 +13,7 @@ from coda_agent import nn
 from tests.nn.comparing import error
 from tests.nn.models import VOCABULARY, assert_trains_alike, batch, linear_flops, tiny, with_fused_copy
 
-pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("route")]
+pytestmark = [pytest.mark.filterwarnings("error:.*unfused"), pytest.mark.usefixtures("traced")]
 
 
 @pytest.mark.parametrize(

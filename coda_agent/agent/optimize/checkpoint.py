@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from coda_agent.agent.optimize.subject import DEVICE, INFERENCE, TRAINING, Mode
 from coda_agent.errors import InputError, one_line
 from coda_agent.graph.backend.explanation import Explanation, explain
-from coda_agent.nn import fusing
+from coda_agent.nn import fuse
 from coda_agent.nn.fusing.finding import joined, parts
 from coda_agent.tasks.importer.kernelbench import Problem
 
@@ -106,9 +106,7 @@ class Checkpoint:
         return model
 
     def with_our_kernels(self, model: Any, library: Path | None) -> Callable[..., Any]:
-        """Always through the back end. With no library, `nn.fuse` has other code for some families."""
-        fusing.fuse(model, fusing.checked(model, True, library, None))
-        return model
+        return fuse(model, library=library)
 
     def _cache(self, used: bool) -> dict[str, Any]:
         return {"use_cache": used} if self._caches else {}

@@ -6,6 +6,7 @@ reshapes them on their way to a cross-entropy, they are never computed. If it do
 
 import inspect
 import itertools
+import warnings
 import weakref
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -61,7 +62,7 @@ def install(model: nn.Module, path: str) -> None:
         name, head = found
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         vars(model)[HEAD] = name, names.index("labels") if finding.is_pretrained(model) else None
-        standins.install_calling(head, _head_forward, finding.joined(path, name))
+        standins.install(head, _head_forward, finding.joined(path, name))
 
 
 def lineage(model: nn.Module) -> list[nn.Module]:
@@ -152,4 +153,4 @@ def _without_logits(outputs: Any) -> Any:
 
 
 def _warn(model: nn.Module, obstacle: str) -> None:
-    standins.warn(f"the loss of {vars(model)[STATE][0] or type(model).__name__} runs unfused: {obstacle}")
+    warnings.warn(f"the loss of {standins.name_of(model)} runs unfused: {obstacle}", stacklevel=2)

@@ -31,7 +31,7 @@ def checked(model: nn.Module, loss: bool, library: str | Path | None, precision:
     return Options(loss, str(Path(library).expanduser().resolve()), hash(Library.open(library).digest))
 
 
-def clear(model: nn.Module) -> None:
+def _clear(model: nn.Module) -> None:
     """Take out any stand-ins, and any kernels from the Hub, which take the norms' `forward` at every change of mode."""
     _remove(model)
     for module in model.modules():
@@ -40,13 +40,14 @@ def clear(model: nn.Module) -> None:
 
 
 def fuse(model: nn.Module, options: Options) -> None:
+    _clear(model)
     holders = finding.holders(model, finding.parts(model))
     holders |= {name: module for name, module in model.named_modules() if finding.is_pretrained(module)}
     holders |= {"": model} if finding.head(model) else {}
     for name, holder in holders.items():
         configuration = getattr(holder, "config", None)
         set_options(holder, options._replace(kind=hash((options.kind, repr(configuration)))))
-        installed = standins.install_calling(holder, _holder_forward, name)
+        installed = standins.install(holder, _holder_forward, name)
         if not installed and options.loss and finding.head(holder):
             _warn_left(f"the loss of {name or type(holder).__name__}", holder)
     for holder in reversed(holders.values()):  # the innermost first, so that a part gets its own holder's options
@@ -57,12 +58,12 @@ def fuse(model: nn.Module, options: Options) -> None:
 
 
 def unfuse(model: nn.Module) -> None:
-    was_fused = vars(model).get(STATE)
+    path = vars(model).get(STATE)
     _remove(model)
     for module in model.modules():
         if vars(module).pop(HAD_HUB_KERNELS, False):
             cast(Any, module).set_use_kernels(True)
-    if was_fused and was_fused[0]:  # or the model that holds it would take it for a replacement, and fuse it again
+    if path:  # or the model that holds it would take it for a replacement, and fuse it again
         vars(model)[STATE] = None
 
 
@@ -90,12 +91,12 @@ def _has_newcomers(holder: nn.Module) -> bool:
 
 def _is_restored(module: nn.Module) -> bool:
     """Whether something has given a fused module its class's `forward` back."""
-    return bool(vars(module).get(STATE)) and standins.runs(module, type(module).forward)
+    return vars(module).get(STATE) is not None and standins.runs(module, type(module).forward)
 
 
 def _adopt(holder: nn.Module) -> None:
     """Fuse each part that is not fused yet, such as one that has taken another's place."""
-    options, path = options_of(holder), vars(holder)[STATE][0]
+    options, path = options_of(holder), vars(holder)[STATE]
     for part, name in finding.parts(holder, path).items():
         if (STATE not in vars(part) or _is_restored(part)) and not parts.install(part, name, options):
             _warn_left(name, part)

@@ -7,6 +7,7 @@ cannot be one graph runs its own code, and the blocks within it are parts in tur
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CellType, FunctionType
@@ -45,7 +46,7 @@ _GRAPHS: dict[tuple[Any, ...], _Graphs] = {}
 def install(part: nn.Module, name: str, options: Options) -> bool:
     sizes = tuple(tuple(weight.shape) for weight in part.parameters())
     set_options(part, options._replace(kind=hash((options.kind, sizes))))
-    return standins.install_calling(part, _part_forward, name)
+    return standins.install(part, _part_forward, name)
 
 
 @outer.only_inlined
@@ -164,7 +165,7 @@ def _described(error: Exception) -> str:
 
 
 def _fuse_blocks_within(part: nn.Module) -> None:
-    for name, member in finding.blocks(part, vars(part)[STATE][0]):
+    for name, member in finding.blocks(part, vars(part)[STATE]):
         if STATE not in vars(member):
             install(member, name, options_of(part))
             vars(member)[INNER] = True
@@ -172,4 +173,4 @@ def _fuse_blocks_within(part: nn.Module) -> None:
 
 def _warn(part: nn.Module, obstacle: str) -> None:
     if INNER not in vars(part):
-        standins.steps_aside(part, obstacle)
+        warnings.warn(f"{standins.name_of(part)} runs unfused: {obstacle}", stacklevel=2)

@@ -22,7 +22,6 @@ def layers_seen(monkeypatch):
         output, _ = sdpa_attention_forward(module, query, *args, **kwargs)
         return output * getattr(module, "gate", 1 + module.layer_idx), query.sum(-1)
 
-    monkeypatch.setenv("CODA_AGENT_FAMILIES", "0")
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "opaque", attend)
     monkeypatch.setitem(transformers.AttentionMaskInterface._global_mapping, "opaque", sdpa_mask)
     return seen

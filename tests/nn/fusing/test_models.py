@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from coda_agent import nn
-from tests.nn.comparing import assert_same
+from tests.nn.comparing import assert_as_accurate, assert_same
 from tests.nn.models import GRAPH, VOCABULARY, batch, tiny
 from tests.nn.plain import DiffusionTransformer, NanoGPT
 
@@ -76,3 +76,22 @@ def test_each_layer_is_one_graph_and_a_language_models_loss_is_chunked(name, tra
 )
 def test_our_kernels_give_the_loss_and_the_gradients(name, device):
     assert "coda_agent::region" in step(name, device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [pytest.param(torch.float32, "cpu", marks=pytest.mark.slow)]
+    + [pytest.param(dtype, "cuda", marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float32)],
+)
+def test_errors_in_bf16_are_no_larger_than_the_unfused_models(dtype, device):
+    sizes = {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model, inputs = tiny("Qwen3", **sizes).to(device, dtype), batch(length=32, device=device)
+
+    def results(model):
+        with torch.autocast(device, torch.bfloat16, enabled=model.dtype == torch.float32):
+            loss, logits = model(**inputs).loss, model(inputs["input_ids"]).logits
+        loss.backward()
+        return {"logits": logits} | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    exact, ours = results(copy.deepcopy(model).double()), results(nn.fuse(copy.deepcopy(model)))
+    assert_as_accurate(ours, results(model), exact)

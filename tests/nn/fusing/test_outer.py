@@ -26,7 +26,6 @@ OURS = {"coda_agent::region", "coda_agent::cross_entropy"}
 @pytest.fixture(autouse=True)
 def fuse_whatever_it_costs(monkeypatch):
     monkeypatch.setenv("CODA_AGENT_TUNING", "off")
-    monkeypatch.setenv("CODA_AGENT_FAMILIES", "0")
 
 
 def ops_of_a_step_that_matches(model, fused, compiled, device="cpu"):

@@ -7,7 +7,9 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn import Parameter
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama as llama
 
@@ -87,13 +89,32 @@ def test_a_later_wrapper_around_a_function_of_pytorchs_is_named_and_applied_once
     assert linear_flops(fused) == 0
 
 
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Packed(torch.Tensor):
+    """Stands for a quantized weight."""
+
+
+CHANGES = {
+    "input_layernorm": lambda norm: setattr(norm, "variance_epsilon", 0.5),
+    "self_attn.o_proj": lambda linear: setattr(linear, "__class__", Doubled),
+    "mlp.up_proj": lambda linear: register_parametrization(linear, "weight", torch.nn.Tanh()),
+    "mlp": lambda mlp: setattr(mlp, "forward", torch.tanh),
+    "self_attn.q_proj": lambda linear: setattr(linear, "weight", Parameter(linear.weight.detach().as_subclass(Packed))),
+}
+
+
 def test_later_changes_to_one_layer_are_honoured():
     model, fused = with_fused_copy(tiny(num_hidden_layers=2))
-    for path, name, value in [("mlp", "forward", torch.tanh), ("input_layernorm", "variance_epsilon", 0.5)]:
-        assert_trains_alike(model, fused, batch())
-        for each in (model, fused):
-            setattr(each.model.layers[1].get_submodule(path), name, value)
+    nn.fuse(fused, loss=False)  # the head's input becomes Packed too
     assert_trains_alike(model, fused, batch())
+    for path, change in CHANGES.items():
+        for each in (model, fused):
+            change(each.model.layers[1].get_submodule(path))
+        assert_trains_alike(model, fused, batch())
 
 
 @pytest.mark.slow
@@ -234,7 +255,12 @@ def hook_every_linear():
     return register_module_forward_hook(lambda module, _, y: 2 * y if type(module) is torch.nn.Linear else None)
 
 
-@pytest.mark.parametrize("context", [hook_every_linear, lambda: FlopCounterMode(display=False)])
+class DoubledLinear(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        return (doubled(function) if function is F.linear else function)(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("context", [hook_every_linear, DoubledLinear, lambda: FlopCounterMode(display=False)])
 def test_a_global_hook_or_mode_is_named_and_honoured(context):
     model, fused = with_fused_copy(tiny())
     with context(), pytest.warns(UserWarning, match="runs unfused: (a global module hook|the mode)"):
