@@ -22,6 +22,7 @@ from coda_agent.nn import standins
 from coda_agent.nn.deferred import Computed, Deferred, DeferredLinear, Product
 from coda_agent.nn.fusing import finding, obstacles, outer
 from coda_agent.nn.logits import Logits
+from coda_agent.nn.loss import expect_loss
 from coda_agent.nn.standins import STATE
 
 # On a model: its head's path, and the place of `labels` among its arguments, which is None for a plain module.
@@ -81,10 +82,12 @@ def with_chunked_loss(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     if compiling:
         outputs = forward(model, *args, **kwargs)
         return outputs if defers else _without_logits(outputs)
-    return _observed(model, args, kwargs, count, defers)
+    return _observed(model, args, kwargs, labels, count, defers)
 
 
-def _observed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], count: Any, defers: bool) -> Any:
+def _observed(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Any, count: Any, defers: bool
+) -> Any:
     (path, place), above = vars(model)[HEAD], lineage(model)
     head = above[-1]
     # A model around this one may be watching the same head.
@@ -93,6 +96,7 @@ def _observed(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], c
     if obstacle := _obstacle(head, path):
         _warn(model, obstacle)
         return type(model).forward(model, *args, **kwargs)
+    expect_loss(head, labels)
     is_number = isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
     call = _Call(head, count if is_number else None, any(map(obstacles.hooks, above)))
     token = _CALL.set(call)
