@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.graph.regions.checking import has_jumps
 from coda_agent.graph.regions.extraction import Place
 from coda_agent.graph.regions.kinds import formula, hint, name_of, tensors_of
@@ -27,7 +28,8 @@ _PIECE = 1 << 24  # elements that are compared at a time
 def replay(place: Place, device: torch.device, kernels: Run | None = None) -> str | None:
     """What differs, or None. A sum may cancel by luck, so a fault must show in two draws."""
     try:
-        return _fault(place, device, kernels, 0) and _fault(place, device, kernels, 1)
+        with DeviceLock.of(device).shared():  # or it would spoil another process's timing
+            return _fault(place, device, kernels, 0) and _fault(place, device, kernels, 1)
     except torch.OutOfMemoryError:  # unfused, the nodes may need more memory than the model has left
         return None
 
