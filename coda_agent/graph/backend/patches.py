@@ -56,7 +56,9 @@ def _product(x: Any, weight: Any, bias: Any, window: Sequence[int], result: Tens
     """Its strides are those of the convolution's `result`, since the model's code may take a view of it."""
     inner = -len(window) - 1  # where the channels are, and then where a patch's elements begin
     channels = result.ndim + inner
+    # A method of a node with no example value would keep the graph out of AOTAutograd's cache.
     for dim, size in enumerate(window, channels + 1):
-        x = x.unfold(dim, size, size)
-    out = F.linear(x.movedim(channels, inner).flatten(inner), weight.flatten(1), bias).movedim(-1, channels)
-    return out.contiguous() if result.is_contiguous() else out
+        x = torch.ops.aten.unfold(x, dim, size, size)
+    patches = torch.flatten(torch.movedim(x, channels, inner), inner)
+    out = torch.movedim(F.linear(patches, torch.flatten(weight, 1), bias), -1, channels)
+    return torch.ops.aten.contiguous(out) if result.is_contiguous() else out

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 
 from coda_agent.graph.backend.patches import multiply_patches
 
@@ -24,6 +25,8 @@ def rewritten(function, *arguments):
 
     def backend(graph_module, _):
         multiply_patches(graph_module)
+        for node in graph_module.graph.nodes:
+            check_node_safe(node)  # or every process would compile the graph again
         codes.append(graph_module.code)
         return graph_module
 
