@@ -14,6 +14,7 @@ from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.graph.regions.checking import has_jumps
 from coda_agent.graph.regions.extraction import Place
 from coda_agent.graph.regions.kinds import formula, hint, name_of, tensors_of
+from coda_agent.graph.regions.region import Region
 from coda_agent.graph.regions.replacing import full_order
 
 Run = Callable[[Sequence[Any]], Sequence[Tensor]]
@@ -21,7 +22,8 @@ Run = Callable[[Sequence[Any]], Sequence[Tensor]]
 # An element is far off if it differs by this share of its own size and a typical one's.
 _FOR_A_REGION, _FOR_KERNELS = 1 / 64, 1 / 4
 # The share of elements that may be: less than a tile of a large output, unless a rounding can move one any amount.
-_STRAYS, _STRAYS_AFTER_A_JUMP = 1e-5, 0.05
+_STRAYS, _STRAYS_AFTER_A_JUMP, _STRAYS_AFTER_A_RANKING = 1e-5, 0.05, 0.5
+_RANKINGS = {"topk", "argmax", "argmin", "max", "min"}  # 16 bits tie many values that our kernels tell apart
 _PIECE = 1 << 24  # elements that are compared at a time
 
 
@@ -48,7 +50,7 @@ def _fault(place: Place, device: torch.device, kernels: Run | None, seed: int) -
     for at, port in enumerate(place.arguments):
         if isinstance(size := port.node.meta["val"], torch.SymInt):  # a view may need it to be the true one
             arguments[at] = hint(size)
-    wanted, strays = _by_its_nodes(place, arguments), _STRAYS_AFTER_A_JUMP if has_jumps(region) else _STRAYS
+    wanted = _by_its_nodes(place, arguments)
     rivals: list[tuple[str, Run | None, float]] = [
         ("the region", lambda given: region(*given), _FOR_A_REGION),
         ("its kernels", kernels, _FOR_KERNELS),
@@ -56,9 +58,15 @@ def _fault(place: Place, device: torch.device, kernels: Run | None, seed: int) -
     for name, run, tolerance in rivals:
         for value, got, want in zip(region.outputs, run(arguments), wanted, strict=True) if run else ():
             count = _far_off(got, want, tolerance)
-            if count > want.numel() * (strays if want.is_floating_point() else _STRAYS_AFTER_A_JUMP):
+            if count > want.numel() * _strays(region, want):
                 return f"{name} and the graph's own operators differ in {count:,} elements of `{value.name}`"
     return None
+
+
+def _strays(region: Region, output: Tensor) -> float:
+    if not _RANKINGS.isdisjoint(map(name_of, region.graph.nodes)):
+        return _STRAYS_AFTER_A_RANKING
+    return _STRAYS if output.is_floating_point() and not has_jumps(region) else _STRAYS_AFTER_A_JUMP
 
 
 def _far_off(got: Tensor, want: Tensor, tolerance: float) -> int:

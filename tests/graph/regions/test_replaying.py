@@ -33,3 +33,13 @@ def test_kernels_may_round_but_may_not_get_one_tile_wrong():
     place = place_of(0.5)
     assert replay(place, CPU, rounded) is None
     assert "its kernels" in replay(place, CPU, unwritten)
+
+
+def test_kernels_may_rank_what_bf16_ties_but_may_not_rank_at_random():
+    def exact(arguments):
+        return place.region(*(x.double() for x in arguments), wide=True)
+
+    x, w = normal(256, 16, dtype=torch.bfloat16), normal(16, 512, dtype=torch.bfloat16)
+    (place,) = cut(traced(lambda x, w: (x @ w).sigmoid().topk(8).indices, x, w)).places
+    assert replay(place, CPU, exact) is None
+    assert "its kernels" in replay(place, CPU, lambda arguments: [x.roll(1, 0) for x in exact(arguments)])
