@@ -30,12 +30,16 @@ def test_workers_compile_into_our_cache_all_that_tuning_needs(monkeypatch, tmp_p
     assert len(list(tmp_path.rglob("*.cubin"))) > 1
 
 
-def test_if_the_workers_die_nothing_waits_for_them_and_they_get_no_more_work(monkeypatch):
+@pytest.mark.parametrize("kill", [os.killpg, os.kill], ids=["all", "their server alone"])
+def test_if_the_workers_die_nothing_waits_for_them_and_they_get_no_more_work(monkeypatch, kill):
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
     monkeypatch.setattr(workers, "_state", workers._State())
     workers.start(int)
     workers.begin(time.sleep, 1000)
-    os.killpg(workers._state.server.process.pid, signal.SIGKILL)
+    workers.begin(int)
+    workers.finish(int, [()])  # so they have been forked
+    kill(workers._state.server.process.pid, signal.SIGKILL)
+    assert workers._state.server.connection.poll(60), "a worker still holds the connection"
     workers.finish(time.sleep, [(1000,)])
     assert not workers.are_started()
 

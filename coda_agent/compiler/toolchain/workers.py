@@ -113,11 +113,22 @@ def _call(settings: tuple[Any, ...], work: Callable[..., object], arguments: tup
     work(*arguments)
 
 
+def _end_with_the_server() -> None:
+    """A worker that outlived it would wait for ever, and hold its connection open."""
+
+    def watch() -> None:
+        if server := multiprocessing.parent_process():
+            server.join()
+            os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _serve(connection: Connection) -> None:
     workers, first, settings = connection.recv()
     _call(settings, first, ())
-    pool, lock = ProcessPoolExecutor(workers, multiprocessing.get_context("fork")), threading.Lock()
-    jobs: dict[Future[None], int] = {}
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _end_with_the_server)
+    jobs, lock = dict[Future[None], int](), threading.Lock()
 
     def report(job: Future[None]) -> None:
         with lock:
