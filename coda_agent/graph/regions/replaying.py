@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.graph.regions.checking import has_jumps
 from coda_agent.graph.regions.extraction import Place
-from coda_agent.graph.regions.kinds import formula, hint, name_of, tensors_of
+from coda_agent.graph.regions.kinds import formula, hint, is_view, name_of, tensors_of
 from coda_agent.graph.regions.region import Region
 from coda_agent.graph.regions.replacing import full_order
 
@@ -86,7 +86,7 @@ def _nodes(place: Place) -> list[fx.Node]:
     while pending:
         if (node := pending.pop()) not in found and node not in given and tensors_of(node):
             found.add(node)
-            pending += node.all_input_nodes
+            pending += [each for each in node.all_input_nodes if each in place.nodes or is_view(each)]
     return sorted(found)
 
 
@@ -100,8 +100,15 @@ def _by_its_nodes(place: Place, arguments: Sequence[Any]) -> list[Tensor]:
         values[port.node] = argument
     nodes, outputs = _nodes(place), [port.node for port in place.outputs]
     last_users = {each: node for node in nodes for each in node.all_input_nodes if each not in outputs}
+
+    def value_of(node: fx.Node) -> Any:
+        """The region leaves out a tensor whose values do not matter, such as one that is wholly overwritten."""
+        if node in values or not isinstance(fake := node.meta["val"], Tensor):
+            return values.get(node, hint(node.meta["val"]))
+        return torch.ones([*map(hint, fake.shape)], dtype=fake.dtype, device=fake.device)
+
     for node in nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: values.get(x, hint(x.meta["val"])))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
         # A real tensor's strides may differ from its fake's.
         target: Any = torch.reshape if name_of(node) in ("view", "_unsafe_view") else node.target
         values[node] = target(*args, **kwargs)

@@ -43,3 +43,11 @@ def test_kernels_may_rank_what_bf16_ties_but_may_not_rank_at_random():
     (place,) = cut(traced(lambda x, w: (x @ w).sigmoid().topk(8).indices, x, w)).places
     assert replay(place, CPU, exact) is None
     assert "its kernels" in replay(place, CPU, lambda arguments: [x.roll(1, 0) for x in exact(arguments)])
+
+
+def test_a_tensor_that_is_wholly_overwritten_need_not_be_an_argument():
+    def overwritten(x, w, old):
+        return torch.slice_scatter(old, x @ w, 1).tanh()
+
+    (place,) = cut(traced(overwritten, normal(6, 16), normal(16, 32), normal(6, 32))).places
+    assert (len(place.arguments), replay(place, CPU)) == (2, None)
