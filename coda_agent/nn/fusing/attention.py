@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
@@ -98,10 +100,21 @@ def _stand_in(function: Attention) -> Attention:
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():  # the registry is every thread's
             return function(module, query, key, value, *args, **kwargs)
+        comptime(_refuse_shared_state)
         place = getattr(module, _PLACE)
         return placeholder(place, query, key, value, *args, **kwargs), _Weights(place)
 
     return attend
+
+
+def _refuse_shared_state(context: Any) -> None:
+    """Dynamo sets attributes only after a graph has run, and gives the graph a copy of each list."""
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    module, args, kwargs = (tracer.symbolic_locals[name].realize() for name in ("module", "args", "kwargs"))
+    if tracer.output.side_effects.has_pending_mutation(module):
+        raise Unsupported("it sets an attribute that its attention function may read")
+    if any(issubclass(x.python_type(), list | dict) for x in (*args.items, *kwargs.items.values())):
+        raise Unsupported("it gives its attention function a list or a dict, which that may change")
 
 
 def compile_around(graph_module: fx.GraphModule, example_inputs: Sequence[Any], compile_piece: Compile) -> Any:

@@ -73,3 +73,27 @@ def test_our_kernels_train_a_weight_that_only_it_reads_at_any_length(device):
     with torch.profiler.profile() as profile:
         fused(**batch(device=device))
     assert "coda_agent::region" in {event.name for event in profile.events()}
+
+
+class Switching(Weighing):
+    def forward(self, x):
+        self.gate = x.mean()
+        return super().forward(x)[0]
+
+
+def test_it_sees_an_attribute_that_the_layer_has_just_set(traced):
+    layers, x = torch.nn.Sequential(Switching()), torch.randn(2, 5, 8)
+    want, _ = layers(x), layers(x + 1)
+    with pytest.warns(UserWarning, match="sets an attribute"):
+        torch.testing.assert_close(nn.fuse(layers)(x), want)
+
+
+def test_what_it_adds_to_the_callers_list_stays_there(traced, monkeypatch):
+    def collecting(module, *args, found, **kwargs):
+        found.append(module.layer_idx)
+        return sdpa_attention_forward(module, *args, **kwargs)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "opaque", collecting)
+    with pytest.warns(UserWarning, match="a list or a dict"):
+        nn.fuse(tiny(num_hidden_layers=2, attn_implementation="opaque"))(**batch(), found=(found := []))
+    assert found == [0, 1]
