@@ -21,7 +21,6 @@ from coda_agent.primitives.ir import Guard, Node, Op, Scalar, Shape, Vector
 from coda_agent.primitives.registry import primitive
 from coda_agent.primitives.values import Misuse, describe, number_of
 
-# Each is odd, and below 2^31 so that its product with a 32-bit word fits PyTorch's int64.
 LEVELS = 1 << 16
 _WORD = 0xFFFFFFFF
 _RANGE = "dropout's `p` must be from 0 to 1"
