@@ -94,7 +94,8 @@ def _stand_in(function: Attention) -> Attention:
         if is_fake(query):  # the function may read weights of the module's, so the result may always need a gradient
             return value.new_empty(shape, dtype=dtype, requires_grad=torch.is_grad_enabled()).clone()
         call = _CALL.get()
-        output, call.weights[place] = function(call.modules[place], query, key, value, *args, **kwargs)
+        with _unchanged(module := call.modules[place]):
+            output, call.weights[place] = function(module, query, key, value, *args, **kwargs)
         return output.to(dtype).reshape(shape).contiguous()
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +106,18 @@ def _stand_in(function: Attention) -> Attention:
         return placeholder(place, query, key, value, *args, **kwargs), _Weights(place)
 
     return attend
+
+
+@contextmanager
+def _unchanged(module: nn.Module) -> Iterator[None]:
+    """The graph has already read the module's attributes. If one is set, that is undone, and the layer starts again."""
+    before = [(table, dict(table)) for table in (vars(module), module._buffers)]
+    yield
+    if any(table.get(name) is not old.get(name) for table, old in before for name in table | old):
+        for table, old in before:
+            table.clear()
+            table.update(old)
+        raise Unsupported("its attention function sets an attribute that the layer may read")
 
 
 def _refuse_shared_state(context: Any) -> None:

@@ -84,7 +84,7 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
                         return attention.run_around(modules, graphs.run, forward, part, args, kwargs)
                     with obstacles.without_hooks(hooked), caches.narrowed(modules, arguments):
                         return attention.run_around(modules, graphs.run, forward, part, args, kwargs)
-                except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # a graph is whole, so nothing has run
+                except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # a graph is whole, so none has ended
                     obstacle = _described(error)
     _fuse_blocks_within(part)
     result = forward(part, *args, **kwargs)  # if the arguments were at fault, this raises the model's own error

@@ -1,5 +1,7 @@
 """Attention functions that Dynamo cannot trace, as FlashAttention's often is."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -86,6 +88,28 @@ def test_it_sees_an_attribute_that_the_layer_has_just_set(traced):
     want, _ = layers(x), layers(x + 1)
     with pytest.warns(UserWarning, match="sets an attribute"):
         torch.testing.assert_close(nn.fuse(layers)(x), want)
+
+
+class Reading(Weighing):
+    calls = 0
+
+    def forward(self, x):
+        return super().forward(x)[0] * self.calls
+
+
+def test_the_layer_sees_an_attribute_that_it_has_just_set(traced, monkeypatch):
+    def counting(module, query, *_):
+        module.calls += 1
+        return query.transpose(1, 2), None
+
+    layers, x = torch.nn.Sequential(Reading()), torch.randn(2, 5, 8)
+    monkeypatch.setitem(
+        transformers.AttentionInterface._global_mapping, layers[0].config._attn_implementation, counting
+    )
+    fused = nn.fuse(copy.deepcopy(layers))
+    with pytest.warns(UserWarning, match="sets an attribute"):
+        for _ in range(2):
+            torch.testing.assert_close(fused(x), layers(x))
 
 
 def test_what_it_adds_to_the_callers_list_stays_there(traced, monkeypatch):
