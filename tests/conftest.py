@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from coda_agent.cli import main
+from coda_agent.cli import run_command
 
 # Each run has a new cache, but machine code is slow to make, so that is kept.
 os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
@@ -36,7 +36,7 @@ def cli(monkeypatch, capfd, tmp_path):
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["coda-agent", *map(str, arguments)])
         with pytest.raises(SystemExit) as stopped:
-            main()
+            run_command()
         return stopped.value.code, *capfd.readouterr()
 
     monkeypatch.chdir(tmp_path)

@@ -1,8 +1,11 @@
 """The command line. Each module of `commands` holds a Typer named `commands`, and imports torch only when called."""
 
+import atexit
 import importlib
+import os
 import sys
-from contextlib import redirect_stdout
+import threading
+from contextlib import redirect_stdout, suppress
 from typing import Annotated
 
 import typer
@@ -50,6 +53,26 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    """The command as a whole process."""
+    status = 1
+    atexit.register(lambda: _abandon_threads(status))  # before the command registers any, so that it runs after those
+    try:
+        run_command()
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        raise
+
+
+def _abandon_threads(status: int) -> None:
+    """A time limit or Ctrl-C leaves threads at work. One that is inside torch aborts an interpreter that shuts down."""
+    if threading.active_count() > 1:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+
+
+def run_command() -> None:
     arguments = sys.argv[1:]
     as_json = "--json" in arguments
     json_stream.set(sys.stdout)
