@@ -52,8 +52,10 @@ def verify(syntax: Syntax, arguments: Sequence[Argument | Described]) -> Program
 def check_assertions(syntax: Syntax, arguments: Sequence[Argument | Described]) -> None:
     """Raises unless the first arguments' sizes meet a `kernel` that consists of `assert` lines alone."""
     kernel = next(node for node in syntax.tree.body if isinstance(node, ast.FunctionDef))
+    if len(arguments) < len(names := [one.arg for one in kernel.args.args]):
+        raise InputError(f"too few arguments: the program takes ({', '.join(names)}), and was given {len(arguments)}")
     try:
-        (verifier := _Verifier(syntax)).enter(arguments[: len(kernel.args.args)])
+        (verifier := _Verifier(syntax)).enter(arguments[: len(names)])
     except GuardError as error:
         raise GuardError(error.cause) from None  # the caller has never seen these lines
     except ProgramError as error:  # they can only have asked a number for its shape

@@ -99,6 +99,12 @@ def test_a_number_in_place_of_a_tensor_is_refused_in_the_callers_terms():
         check_assertions(parse(text), [7])
 
 
+def test_a_call_with_too_few_arguments_is_told_the_parameters():
+    text = guards(make_task({"x": "bf16[M]", "y": "bf16[M]"}, "return x * y", {"M": 8}))
+    with pytest.raises(InputError, match=r"takes \(x, y\), and was given 1"):
+        check_assertions(parse(text), [torch.empty(8)])
+
+
 def test_a_backward_winner_refuses_a_saved_output_or_an_upstream_gradient_of_another_shape(tmp_path):
     inputs, more = {"x": "fp32[M, N]"}, "gradients: [x]\nsaved: [1]"
     backward = make_task(inputs, "return (2 * x).sum(0), x.sum()", {"M": 8, "N": 16}, more)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from coda_agent.agent.optimize.contest import Candidate, Contest
 from coda_agent.agent.optimize.survey import Step
-from coda_agent.agent.optimize.timing import RIVAL, Cost
+from coda_agent.agent.optimize.timing import RIVAL, WITH, Cost
 from coda_agent.graph.backend.origins import listed
 from coda_agent.graph.library import PROGRAM_FILE, REWRITER
 from coda_agent.runs.record import Ending
@@ -144,6 +144,12 @@ class Report(BaseModel):
         title = f"a step of {step.name}, {'measured' if step.measured else 'estimated'}"
         headings = [title, "ms", "speed-up", *["spread", "peak MiB"] * step.measured]
         yield from _table([headings, *(row(*each) for each in step.contenders.items())])
+        if (ours := step.contenders[WITH].us) and round(step.contenders[RIVAL].us / ours, 3) < 1:
+            verb = "is" if step.measured else "is estimated to be"
+            yield _filled(
+                f"With the library this step {verb} slower than under {RIVAL}, "
+                "though on a GPU the back end leaves a region to Inductor if the rewriter's program for it is slower."
+            )
         for one in step.unfused:
             what = ", ".join(one.operators[:_MOST_OPERATORS]) + " and more" * (len(one.operators) > _MOST_OPERATORS)
             yield _filled(f"unfused, {one.share:.0%}: {what}, in {listed(one.modules)}: {one.reason}.")

@@ -73,8 +73,8 @@ class Search:
         # Under a limit, regions go one at a time, so that it is spent where there is most to win.
         at_once = wishes.at_once or _AT_ONCE
         asked_at_once = at_once if wishes.at_once or {*limits.values(), settings.max_time} == {None} else 1
-        if not (ignoring := self.runs / ".gitignore").exists():
-            replace_text(ignoring, "*\n")
+        if not self.runs.exists():  # one that is there may hold the user's own runs
+            replace_text(self.runs / ".gitignore", "*\n")
         for job in self.asking:
             job.read()
         try:

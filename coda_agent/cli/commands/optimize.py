@@ -102,6 +102,8 @@ def _subject(text: str, tokens: str | None, dtype: str | None, autocast: str | N
     if dtypes[1] and dtypes[1].itemsize > 2:
         raise InputError(f"--autocast is bf16 or fp16, not {autocast}")
     if not text.startswith("hf:"):
+        if Path(text, "config.json").is_file():
+            raise InputError(f"{text} is a model's folder: give it as hf:{text}, with --tokens BxT")
         if tokens is not None:
             raise InputError("--tokens is for hf:NAME_OR_FOLDER. A file's sizes come from its `get_inputs`")
         return File(Path(text), *dtypes)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from coda_agent.agent.optimize.report import Report
 from coda_agent.graph.library import Library
 from coda_agent.runs.storage import sole_writer
 from tests.agent.fakes import program, reply
@@ -201,6 +202,29 @@ def test_a_library_has_one_optimize_at_a_time(run):
 def test_bad_usage_is_refused_and_leaves_no_library(cli, problem, machine, words, cause):
     status, _, err = cli("optimize", "--out", "lib", "--only", "inference", *words)
     assert (status, cause in err, list(Path().glob("lib/*"))) == (2, True, []), err
+
+
+def test_git_ignores_only_a_runs_folder_that_optimize_made(run):
+    run()
+    ignoring = Path("lib/runs/.gitignore")
+    assert ignoring.read_text() == "*\n"
+    ignoring.unlink()
+    run()
+    assert not ignoring.exists()
+
+
+def test_a_models_folder_is_pointed_to_hf(cli, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    status, _, err = cli("optimize", tmp_path, "--out", "lib", "--tokens", "2x8")
+    assert (status, f"hf:{tmp_path}" in err) == (2, True), err
+
+
+def test_the_report_says_when_the_library_is_slower(run):
+    report = Report.model_validate(run())
+    costs = report.steps[0].contenders
+    for factor in (0.9, 1, 1.1):
+        costs["library"].us = factor * costs["torch.compile"].us
+        assert ("slower than under torch.compile" in str(report)) == (factor > 1)
 
 
 def test_a_model_that_raises_is_reported_at_its_line(cli, problem):
