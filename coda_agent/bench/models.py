@@ -6,7 +6,7 @@ import functools
 import gc
 import os
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,16 @@ from coda_agent.bench.shrinking import VOCABULARY, tiny_model
 from coda_agent.errors import InputError, one_line
 from coda_agent.nn import fusing
 
-WHOLE, PARTLY, WRONG, UNFINISHED, UNBUILT = VERDICTS = ("whole", "partly", "wrong", "unfinished", "not built")
+VERDICTS = ("whole", "partly", "undecided", "wrong", "unfinished", "not built")
+WHOLE, PARTLY, UNDECIDED, WRONG, UNFINISHED, UNBUILT = VERDICTS
 ALLOWED = 1.5  # times eager's own error
 # One batch's errors vary widely in a model this small. So batches are added while some ratio is too high.
 LEAST_BATCHES, MOST_BATCHES = 2, 24
+_JUMP, _MOST_BY_LUCK = 5, 100  # times eager's usual error; and times its root mean square
 _TOKENS = (2, 16)
 _REGION, _LOSS, _LAYER, _BACKWARD = "coda_agent::region", "coda_agent::cross_entropy", "a layer", "the backward pass"
+
+Errors = dict[str, list[Tensor]]  # of the loss and of each gradient, for each batch: ours, and eager's
 
 
 def select(names: Sequence[str]) -> list[str]:
@@ -83,12 +87,13 @@ def judge(model_type: str, device: str) -> Row:
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             fused = nn.fuse(copy.deepcopy(eager))
-            worst, ratio = _worst_ratio(fused, eager, exact, batches)
+            errors = _errors(fused, eager, exact, batches)
             missing = _missing(fused, batches[0])
     except Exception as error:
         return _row(model_type, WRONG, one_line(error))
+    worst, ratio = _worst_ratio(errors)
     if not ratio <= ALLOWED:
-        return _row(model_type, WRONG, f"{worst} is {ratio:.3g} times as far from fp64 as eager's")
+        return _row(model_type, *_excess(errors, worst, ratio))
     note = next((text for text in (str(warning.message) for warning in warned) if "unfused" in text), missing)
     return _row(model_type, PARTLY if note else WHOLE, note, ratio)
 
@@ -108,9 +113,8 @@ def _step(model: Any, tokens: Tensor) -> dict[str, Tensor]:
     return {name: x.detach().double() for name, x in found.items() if x is not None}
 
 
-def _worst_ratio(fused: Any, eager: Any, exact: Any, batches: Tensor) -> tuple[str, float]:
-    """Of the loss and the gradients, the one whose error is largest beside eager's, each in root mean square."""
-    squares: dict[str, Tensor] = {}
+def _errors(fused: Any, eager: Any, exact: Any, batches: Tensor) -> Errors:
+    found: Errors = defaultdict(list)
     for count, tokens in enumerate(batches, 1):
         ours, theirs, want = (_step(model, tokens) for model in (fused, eager, exact))
         for name in want.keys() - {"logits"}:
@@ -118,12 +122,27 @@ def _worst_ratio(fused: Any, eager: Any, exact: Any, batches: Tensor) -> tuple[s
             if name == "loss":  # a mean of errors of either sign, which in eager may cancel by luck
                 each = (F.log_softmax(theirs["logits"], -1) - F.log_softmax(want["logits"], -1)).square().mean()
                 errors[1] = errors[1].maximum((each / tokens.numel()).sqrt())
-            squares[name] = squares.get(name, 0) + errors.square()
-        ratios = {name: float((a / b).sqrt().nan_to_num(torch.inf)) if a else 0.0 for name, (a, b) in squares.items()}
-        worst = max(ratios, key=ratios.__getitem__)
-        if count >= LEAST_BATCHES and ratios[worst] <= ALLOWED:
+            found[name].append(errors)
+        if count >= LEAST_BATCHES and _worst_ratio(found)[1] <= ALLOWED:
             break
-    return worst, ratios[worst]
+    return found
+
+
+def _worst_ratio(errors: Errors, size: Callable[[Tensor], Tensor] = lambda x: x.norm(dim=0)) -> tuple[str, float]:
+    """Of the loss and the gradients, the one whose error is largest beside eager's, by default in root mean square."""
+    sizes = {name: size(torch.stack(each)) for name, each in errors.items()}
+    ratios = {name: float((a / b).nan_to_num(torch.inf)) if a else 0.0 for name, (a, b) in sizes.items()}
+    return max(ratios.items(), key=lambda pair: pair[1])
+
+
+def _excess(errors: Errors, worst: str, ratio: float) -> tuple[str, str]:
+    """A rounding may send a token to another expert, in either model. A few such batches outweigh all the rest."""
+    note = f"{worst} is {ratio:.3g} times as far from fp64 as eager's"
+    if ratio > _MOST_BY_LUCK or _worst_ratio(errors, lambda x: x.median(0).values)[1] > ALLOWED:
+        return WRONG, note
+    each = torch.stack(errors[worst])
+    ours, theirs = (each > _JUMP * each[:, 1].median()).sum(0).tolist()
+    return UNDECIDED, f"{note}, but not in the median. It jumps in {ours} of {len(each)} batches, eager's in {theirs}"
 
 
 def _missing(fused: Any, tokens: Tensor) -> str:

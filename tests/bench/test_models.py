@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from coda_agent import nn
 from coda_agent.bench import models
@@ -27,6 +28,14 @@ def test_one_gradient_that_is_a_tenth_off_is_wrong(monkeypatch):
     monkeypatch.setattr(nn, "fuse", fuse)
     row = models.judge("gpt2", "cpu")
     assert row["verdict"] == "wrong" and "h.1.ln_2.bias" in row["note"]
+
+
+@pytest.mark.parametrize(("odd", "verdict"), [(30.0, "undecided"), (float("nan"), "wrong")])
+def test_a_jump_in_one_batch_is_neither_passed_nor_called_wrong(odd, verdict, monkeypatch):
+    errors = [*torch.ones(23, 2), torch.tensor([odd, 1.0])]
+    monkeypatch.setattr(nn, "fuse", lambda model: model)
+    monkeypatch.setattr(models, "_errors", lambda *_: {"loss": errors})
+    assert models.judge("gpt2", "cpu")["verdict"] == verdict
 
 
 def test_an_unknown_type_is_refused(cli):
