@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 
 __all__ = ["explain", "load"]
 __version__ = "0.2.0"
+
+
+def __getattr__(name: str) -> Any:
+    """`coda_agent.nn` needs no import of its own, and costs nothing until it is used."""
+    if name != "nn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.nn")
 
 
 def explain(

@@ -11,6 +11,7 @@ from torch import fx
 from coda_agent.graph.backend import rival
 from coda_agent.graph.backend.capture import capture
 from coda_agent.graph.backend.deciding import Decider
+from coda_agent.graph.backend.dropout import DROPOUT
 from coda_agent.graph.backend.inductor import Pass
 from coda_agent.graph.backend.options import Options
 from coda_agent.graph.backend.origins import listed, modules_of
@@ -115,7 +116,7 @@ def explain(
         with outside_any_trace():
             times = rival.estimates(found.left_out)
         for node, reason in found.left_out.items():
-            if name_of(node) not in _SEEDS:
+            if name_of(node) not in _SEEDS and not _is_a_program(node):
                 nodes[name_of(node), pass_name, reason] += [(node, times.get(node, 0.0))] * calls
     regions = tuple(_explained(some[0][0], [place for _, place in some], decider) for some in places.values())
     left_out = tuple(
@@ -124,6 +125,11 @@ def explain(
     )
     breaks = [f"No region crosses the graph break at {place}" for place in captured.breaks]
     return Explanation(regions, left_out, (*breaks, *decider.warnings))
+
+
+def _is_a_program(node: fx.Node) -> bool:
+    """One of ours that the model calls itself, as its chunked loss does. It is fused already."""
+    return getattr(node.target, "namespace", "") == "coda_agent" and node.target is not DROPOUT
 
 
 def _explained(pass_name: Pass, places: Sequence[Place], decider: Decider) -> Explained:

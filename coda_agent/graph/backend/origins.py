@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import fx
 
 # Dynamo spells a path as L['self'].layers[0]._modules['mlp'], or with getattr.
-_SPELLING = re.compile(r"\b[LG]\['\w+'\]|getattr\(|\b_modules\b|\b_orig_mod\b")
+_SPELLING = re.compile(r"\b[LG]\['\w+'\]|getattr\(|\b_modules\b|\b_orig_mod\b|\.forward\.__self__\b")
 SHOWN = 3
 
 

@@ -152,7 +152,7 @@ def _without_logits(outputs: Any) -> Any:
         at = next((at for at, x in enumerate(outputs) if isinstance(x, Tensor) and x.ndim > 1), None)
         return outputs if at is None else (*outputs[:at], None, *outputs[at + 1 :])
     if isinstance(outputs, dict) and "logits" in outputs:
-        return type(outputs)(**{name: None if name == "logits" else value for name, value in outputs.items()})
+        outputs["logits"] = None  # which keeps its place, so that `loss, logits = outputs[:2]` gets no other field
     return outputs
 
 

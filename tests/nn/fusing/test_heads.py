@@ -61,7 +61,8 @@ def test_the_logits_are_never_computed(name, monkeypatch):
     monkeypatch.delattr(Deferred, "_value")
     model, fused = with_fused_loss(CHUNKED[name]())
     assert_trains_alike(model, fused, batch())
-    assert fused(**batch()).logits is None
+    loss, logits = (outputs := fused(**batch(), use_cache=True))[:2]
+    assert (loss.ndim, logits, outputs.logits) == (0, None, None)
 
 
 class Reversed(torch.autograd.Function):
