@@ -53,7 +53,7 @@ def accept(cli, monkeypatch, tmp_path):
         "tests/conftest.py": (ROOT / "tests/conftest.py").read_text(),
         "pyproject.toml": (ROOT / "pyproject.toml").read_text(),
         "coda_agent/__init__.py": "",
-        "coda_agent/cli.py": "main = None",
+        "coda_agent/cli.py": "run_command = None",
         "coda_agent/__main__.py": "import shutil, sys; shutil.copytree('run', sys.argv[-1])",
     }
     for name, text in files.items():
