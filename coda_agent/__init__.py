@@ -6,6 +6,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from coda_agent.errors import InputError
 from coda_agent.text import read_text
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def load(path: str | Path, *, backend: str | None = None, check_indices: bool = 
     )  # here, so that importing the package imports no torch
 
     path = Path(path)
+    if path.suffix in (".yaml", ".yml") and not path.is_dir():
+        raise InputError(f"{path} is a task: solve it with `coda-agent solve {path} --out RUN`, and then load RUN")
     if path.is_dir() or (path.name == "best.py" and path.with_name("run.json").exists()):
         from coda_agent.runs.winner import read_winner
 

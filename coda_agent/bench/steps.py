@@ -139,6 +139,7 @@ def _checked_steps(job: Job[Workload], blame: Blame, machine: Machine) -> tuple[
     steps, errors = dict[str, Run](), {}
     for name in (name for name in job.contenders if name not in job.settled):
         blame(name)
+        print(f"{time.strftime('%X')} {job.case.name}: compiling {name}", flush=True)  # to the workers' log
         contender = CONTENDERS[name](sharing_parameters(model))
         with torch.autograd.set_multithreading_enabled(False):  # only this thread can lend the lock
             ratios = _errors(_results(contender, batch, upstream), exact) / eager

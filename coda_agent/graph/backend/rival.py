@@ -58,10 +58,17 @@ def estimates(nodes: Collection[fx.Node]) -> dict[fx.Node, float]:
         if matrices := _operands([node]):
             times[node] = _product_us(*((x.shape, x.stride(), x.dtype) for x in matrices[0]))
         else:
+            arguments = _with_all_heads(arguments) if name_of(node).startswith("_scaled_dot_product") else arguments
             count = _FLOPS[node.target.overloadpacket]  # type: ignore[union-attr]
             times[node] = count(*arguments, **keywords, out_val=value) / H200.sustained_flops
         times[node] += H200.launch  # of the kernel that follows it
     return times
+
+
+def _with_all_heads(arguments: Sequence[Any]) -> list[Any]:
+    """torch 2.11 cannot count attention in which several heads share their keys."""
+    heads = arguments[0].shape[1]
+    return [x[:, :1].expand(-1, heads, -1, -1) if isinstance(x, Tensor) and x.ndim == 4 else x for x in arguments]
 
 
 def flops(nodes: Collection[fx.Node]) -> int:

@@ -49,7 +49,7 @@ def test_it_starts_early_where_the_gpu_can(target, early):
 
 
 def test_more_parts_than_a_tile_holds_are_merged_in_a_loop(monkeypatch):
-    monkeypatch.setattr(vectors, "TILE", 64)
+    monkeypatch.setattr(vectors, "TILE", 16)
     executable = assert_matches_meaning(BOTH_AXES.source, BOTH_AXES.arguments({"M": 37, "N": 75, "K": 1}), plans=NARROW)
     assert executable.launches[-1].source.count("for first") == 2  # the logsumexp's serves the maximum
 

@@ -98,10 +98,11 @@ def test_a_bug_in_the_search_is_warned_of_and_not_remembered(monkeypatch, tmp_pa
     assert cut(module).places
 
 
-def test_attention_on_the_cpu_is_estimated_by_its_products_in_both_passes():
+def test_attention_with_shared_keys_is_estimated_by_its_products_in_both_passes():
     def us(tokens):
         q = torch.empty(1, 8, tokens, 64, device="meta", requires_grad=True)
-        found = graphs(lambda q: torch.nn.functional.scaled_dot_product_attention(q, q, q), q)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        found = graphs(lambda q: attend(q, q[:, :2], q[:, :2], enable_gqa=True), q)
         times = [rival.estimates([x for x in graph.graph.nodes if "attention" in str(x.target)]) for _, graph in found]
         return torch.tensor([sum(each.values()) for each in times])
 
