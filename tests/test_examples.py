@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import coda_agent
+from coda_agent.errors import InputError
+from coda_agent.graph.library import Library
+from coda_agent.runs import read_record
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,3 +26,15 @@ def test_an_example_runs_from_any_folder(example, device, tmp_path):
     command = [sys.executable, ROOT / "examples" / example]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_run_in_the_example_library_solves_one_of_its_tasks():
+    library = Library.open(ROOT / "examples/gemma-3-1b/library")
+    records = [read_record(folder) for folder in library.folder.glob("runs/claude/*")]
+    assert records and all(record.best for record in records)
+    assert {record.task.text for record in records} <= {entry.task.read_text() for entry in library.entries}
+
+
+def test_loading_a_task_says_to_solve_it_first():
+    with pytest.raises(InputError, match="is a task: solve it"):
+        coda_agent.load(ROOT / "examples/gated_projection.yaml")

@@ -1,0 +1,2 @@
+# A library of kernels, made by `coda-agent optimize`.
+format: 1
