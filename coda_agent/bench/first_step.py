@@ -83,6 +83,14 @@ def _heard(process: "subprocess.Popen[str]", log: Path) -> Any:
     raise MachineError(f"a contender's process failed, and {log} says why")
 
 
+def each_layer_compiled(model: Any) -> Any:
+    """The rival, here and in `bench steps`."""
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile(dynamic=False)
+    return model
+
+
 def first_step(contender: str, settings: dict[str, Any], batch: list[int], device: str) -> dict[str, float]:
     """From the call that fuses or compiles a model, with its imports, until the gradients are ready."""
     torch.manual_seed(0)
@@ -96,9 +104,7 @@ def first_step(contender: str, settings: dict[str, Any], batch: list[int], devic
 
         nn.fuse(model)
     elif contender == RIVAL:
-        for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.compile(dynamic=False)
+        each_layer_compiled(model)
     loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss  # or torch.compile would trace each layer anew
     loss.backward()
     value = loss.item()  # waits for the backward pass too

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from coda_agent import nn
 from coda_agent.agent.optimize.subject import sharing_parameters
 from coda_agent.agent.optimize.timing import peak_mib
 from coda_agent.bench.check import Wrong
 from coda_agent.bench.figures import Row, Tables, cores, share_compilers
+from coda_agent.bench.first_step import each_layer_compiled
 from coda_agent.bench.lending import lend_while_compiling
 from coda_agent.bench.pool import Blame, Job, run_jobs
 from coda_agent.bench.record import Result
@@ -195,13 +195,6 @@ def covered(spans: Sequence[tuple[float, float]]) -> float:
     return total
 
 
-def _each_layer_compiled(model: Any) -> Any:
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.compile(dynamic=False)
-    return model
-
-
 def _fused(model: Any) -> Any:
     warnings.filterwarnings("error", ".*unfused")  # or PyTorch's own layers would be timed as ours
     nn.fuse(model)
@@ -209,7 +202,7 @@ def _fused(model: Any) -> Any:
 
 
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
-    RIVAL: _each_layer_compiled,
+    RIVAL: each_layer_compiled,
     "nn.fuse": _fused,
     "torch.compile, whole model": partial(torch.compile, dynamic=False),
     "back end, whole model": partial(torch.compile, backend="coda", dynamic=False),
