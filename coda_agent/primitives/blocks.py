@@ -98,15 +98,20 @@ def _rounded_like(build: Builder, view: View, other: View) -> View:
 
 
 @primitive("products")
-def gemm(build: Builder, *operands: Any, experts: Any = None, tile: Any = None, schedule: Any = None) -> Block:
+def gemm(
+    build: Builder, *operands: Any, experts: Any = None, live_rows: Any = None, live_k: Any = None,
+    tile: Any = None, schedule: Any = None,
+) -> Block:  # fmt: skip
     """`with gemm(a, b) as acc:` opens a block, which is one launch; `acc` is an fp32 tile of `a @ b`. `a` is [..., K],
     and all its leading dimensions are the block's rows; `b` is [K, N], or [..., K, N] for a batched product.
     `with gemm(a, b1, b2) as (x, y):` gives two accumulators of the same width. An accumulator may be a sum of
     products, each with its own K: `gemm(a @ b + c @ d)`, or `gemm(a @ b + c @ d, a @ e)` for two. A right operand may
     be a quantized weight, as `w.T`. With `experts=ids`, integers of [T, k], right operands are [E, K, N], `a` is [T, K]
-    or [T, k, K], and the block's rows are [T, k]: row (t, j) is multiplied by `b[ids[t, j]]`. Optional hints, which
-    never change the result: `tile=(128, 256)`; `schedule=` "pingpong" (one tile's epilogue runs under the next one's
-    product), "cooperative" (it does not, but has twice the registers) or "single" (for a few rows)."""
+    or [T, k, K], and the block's rows are [T, k]: row (t, j) is multiplied by `b[ids[t, j]]`. A count, which is an
+    integer tensor of one element, skips work: `live_k=n` gives `a[..., :n] @ b[:n]`, and with `live_rows=n` only the
+    first `n` rows of each store and statistic are defined. Optional hints, which never change the result:
+    `tile=(128, 256)`; `schedule=` "pingpong" (one tile's epilogue runs under the next one's product), "cooperative" (it
+    does not, but has twice the registers) or "single" (for a few rows)."""
     if operands and all(isinstance(operand, Products) for operand in operands):
         sums = list(operands)
     elif len(operands) < 2:
@@ -117,7 +122,20 @@ def gemm(build: Builder, *operands: Any, experts: Any = None, tile: Any = None, 
     if len(sums) > MAX_ACCUMULATORS or len(pairs) > MAX_TERMS:
         raise Misuse(f"a block has at most {MAX_ACCUMULATORS} accumulators and {MAX_TERMS} products")
     block = _plain(sums) if experts is None else _routed(sums, _expert_ids(build, experts))
+    block = replace(block, live_rows=_count(build, live_rows), live_k=_count(build, live_k))
+    if block.counts and (experts is not None or block.quantized or any(len(b.shape) > 2 for _, b in pairs)):
+        raise Misuse("with `live_rows` or `live_k`, each right operand is a plain [K, N] matrix")
     return replace(block, hints=_hints(tile, schedule))
+
+
+def _count(build: Builder, count: Any) -> View | None:
+    if count is None:
+        return None
+    view = build.memory(count) if isinstance(count, View | Node) else None
+    if not view or math.prod(view.shape) != 1 or ir.kind_of(view.dtype) != "int":
+        hint = "Where the count is a size, slice the operands."
+        raise Misuse(f"a count is an integer tensor of one element, but {{it}} is {describe(count)}", hint, count)
+    return view.then("reshape", (1,))
 
 
 def _one_shape(shapes: Iterable[ir.Shape]) -> ir.Shape:
@@ -178,9 +196,9 @@ def _routed(sums: Sequence[Products], ids: View) -> Block:
 
 
 @primitive("products")
-def tiles(build: Builder, *tensors: Any) -> Block:
+def tiles(build: Builder, *tensors: Any, live_rows: Any = None) -> Block:
     """`with tiles(x) as t:`, or `with tiles(x, y) as (s, t):`, opens a block with no product. It costs a pass through
-    memory, so do the work in a neighbouring `gemm` block where you can."""
+    memory, so do the work in a neighbouring `gemm` block where you can. `live_rows` is as for `gemm`."""
     if not tensors:
         raise Misuse("`tiles` needs a tensor", "Write `with tiles(x) as t:`.")
     views = tuple(build.memory(tensor) for tensor in tensors)
@@ -188,7 +206,7 @@ def tiles(build: Builder, *tensors: Any) -> Block:
     if not first.shape:
         raise Misuse("`tiles` needs a tensor with columns, but {it} has no dimensions", "", tensors[0])
     dtype = first.dtype if first.dtype.is_floating_point else torch.float32
-    return Block(0, first.shape[:-1], first.shape[-1], dtype, Tiles(views))
+    return Block(0, first.shape[:-1], first.shape[-1], dtype, Tiles(views), live_rows=_count(build, live_rows))
 
 
 @primitive("products")

@@ -20,6 +20,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from coda_agent.errors import InputError
 from coda_agent.primitives import ir
 from coda_agent.primitives.dropout import KEPT, dropout
 from coda_agent.primitives.forms import ARITHMETIC, FOLDS, TAKE_CONDITIONS, Opaque
@@ -48,6 +49,8 @@ def results(program: Program, arguments: Sequence[Any], saved: Sequence[str] = (
 
     What follows a saved value is computed from that very tensor, so a tracer can cut the graph there.
     """
+    if counted := [block for block in program.blocks if block.counts]:
+        raise InputError(f"the block at line {counted[0].line} has `live_rows` or `live_k`, and so no gradient")
     values = savable(program)
     machine = _Differentiable(arguments, {values[name].source: values[name].view for name in saved})
     for block in program.blocks:

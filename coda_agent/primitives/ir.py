@@ -315,6 +315,9 @@ class Block:
     dtype: torch.dtype
     mainloop: Mainloop
     hints: Hints = Hints()
+    # Counts in memory, each of [1]. Rows past the first need not be computed, and products' sums end at the second.
+    live_rows: View | None = None
+    live_k: View | None = None
     stores: list[Store] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
 
@@ -352,8 +355,12 @@ class Block:
         return [store.value for store in self.stores] + [node for each in self.reductions for node in each.operands]
 
     @property
+    def counts(self) -> list[View]:
+        return [count for count in (self.live_rows, self.live_k) if count]
+
+    @property
     def reads(self) -> list[View]:
-        return [*self.mainloop.operands, *(node.view for node in walk(self.results) if node.view)]
+        return [*self.mainloop.operands, *self.counts, *(node.view for node in walk(self.results) if node.view)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The kinds of mainloop, each with its PyTorch meaning."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -21,6 +21,14 @@ class Product(Mainloop):
 
     def multiply(self, reader: Reader, term: Term) -> Tensor:
         return reader.read(term.left) @ reader.read(term.right)
+
+    def up_to(self, k: int) -> "Product":
+        """With only the first `k` of each term's K."""
+
+        def cut(term: Term) -> Term:
+            return Term(term.left.then("slice", 2, 0, k, 1), term.right.then("slice", 1, 0, k, 1))
+
+        return replace(self, sums=tuple(tuple(map(cut, terms)) for terms in self.sums))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from coda_agent.primitives import ir
 from coda_agent.primitives.fitting import repeat_to
 from coda_agent.primitives.groups import GROUP, of_groups, over_groups
 from coda_agent.primitives.ir import Argument, Block, Buffer, IndexCheck, Node, Program, Reduction, Store, Tile, View
+from coda_agent.primitives.mainloops import Product
 from coda_agent.primitives.maps import CAST, EXACT_DTYPES
 from coda_agent.primitives.rows import ROW, stages
 
@@ -94,8 +95,8 @@ class Machine:
             elif buffer.computed:
                 self.memory[buffer] = self.vector(buffer.computed)
             else:
-                blank = math.nan if exact.is_floating_point else 0
-                self.memory[buffer] = torch.full(self.sizes(buffer.shape), blank, dtype=exact, device=self.device)
+                shape = self.sizes(buffer.shape)
+                self.memory[buffer] = torch.full(shape, _blank(exact), dtype=exact, device=self.device)
         return self.seen(view, self.memory[buffer])
 
     def vector(self, root: Node) -> Tensor:
@@ -125,9 +126,16 @@ class Machine:
                         del values[operand]  # a tile here is the whole matrix
             for reduction in stage.reductions:
                 tiles = [values[node].expand(self.sizes(block.rows), -1) for node in reduction.operands]
-                self.reduced[reduction] = self.reduce(reduction, tiles, block)
+                self.reduced[reduction] = self.defined(self.reduce(reduction, tiles, block), block)
             for store in stage.stores:
-                self.write(store, values[store.value].expand(self.sizes(store.target.shape)))
+                self.write(store, self.defined(values[store.value].expand(self.sizes(store.target.shape)), block))
+
+    def defined(self, result: Tensor, block: Block) -> Tensor:
+        """Past the live rows, a result is as blank as memory that nothing has written."""
+        if not block.live_rows:
+            return result
+        dead = torch.arange(len(result), device=self.device) >= self.read(block.live_rows)
+        return result.masked_fill(dead.view(-1, *[1] * (result.ndim - 1)), _blank(result.dtype))
 
     def reduce(self, reduction: Reduction, tiles: Sequence[Tensor], block: Block) -> Tensor:
         statistic = self.watched(reduction.statistic, reduction.line or reduction.value.line)
@@ -194,7 +202,10 @@ class Machine:
         if op is ir.ROW_INDEX and block:
             return torch.arange(self.sizes(block.rows), device=self.device)[:, None]
         if op is ir.ACCUMULATOR and block:
-            return block.mainloop.meaning(self, attribute).reshape(self.sizes((block.rows, block.width)))
+            mainloop = block.mainloop
+            if block.live_k and isinstance(mainloop, Product):
+                mainloop = mainloop.up_to(max(int(self.read(block.live_k)), 0))
+            return mainloop.meaning(self, attribute).reshape(self.sizes((block.rows, block.width)))
         if op is GROUP:
             return of_groups(self.watched(attribute[0], node.line), attribute[1], operands)
         if op is CAST:
@@ -205,6 +216,10 @@ class Machine:
             self.watch(node, operands)
         assert op.meaning
         return op.meaning(*operands, *([] if attribute is None else [attribute]))
+
+
+def _blank(dtype: torch.dtype) -> float:
+    return math.nan if dtype.is_floating_point else 0
 
 
 def _with_part(whole: Tensor, steps: Sequence[tuple[str, tuple[Any, ...]]], value: Tensor) -> Tensor:

@@ -46,6 +46,9 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
     blocks = tuple(block for block in build.blocks if block.results)
     for block in blocks:
         _check_overlaps(block, syntax)
+        if block.live_rows and any(reduction.axis == "column" for reduction in block.reductions):
+            hint = "Leave it out, and reduce `where(row_index() < count, x, 0.0)`."
+            raise syntax.error_at(block.line, "a block with `live_rows` cannot reduce its columns", hint)
         try:
             place(block)
         except Misuse as misuse:
@@ -59,7 +62,7 @@ def assemble(build: Builder, outputs: Sequence[View], syntax: Syntax) -> Program
 def _check_overlaps(block: Block, syntax: Syntax) -> None:
     """Tiles run in any order, so a block may read only the very elements that each tile then overwrites."""
     in_place = {node.view for node in ir.walk(block.results) if node.op is ir.LOAD and not node.operands and node.width}
-    operands = set(block.mainloop.operands)
+    operands = {*block.mainloop.operands, *block.counts}
     for index, store in enumerate(block.stores):
         reads = [view for view in block.reads if view != store.target or view not in in_place or view in operands]
         for other in reads + [earlier.target for earlier in block.stores[:index]]:

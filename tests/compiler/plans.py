@@ -6,6 +6,6 @@ from coda_agent.primitives import parse, verify
 
 
 def every_hopper_plan(source, arguments):
-    """For each block, every plan that it fits."""
-    blocks = verify(parse(source), arguments).blocks
-    return [list(feasible_plans(Workload(block, Memory(arguments), Target.named("sm_90")))) for block in blocks]
+    """For each block with a product, every plan that it fits."""
+    products = [block for block in verify(parse(source), arguments).blocks if block.terms]
+    return [list(feasible_plans(Workload(block, Memory(arguments), Target.named("sm_90")))) for block in products]

@@ -14,6 +14,12 @@ def locate(tile, row_tiles, column_tiles, GROUP):
 
 
 @triton.jit
+def live(count, size):
+    """A count in memory, brought within 0 to `size`."""
+    return tl.minimum(tl.maximum(tl.load(count), 0), size).to(tl.int32)
+
+
+@triton.jit
 def padded_columns(first, lanes, width, PERIOD: tl.constexpr, PADDED: tl.constexpr):
     """The column that each lane holds, where PERIOD columns take PADDED lanes. Idle lanes get `width`: out of range."""
     return tl.where(lanes % PADDED < PERIOD, first + lanes // PADDED * PERIOD + lanes % PADDED, width)

@@ -15,7 +15,7 @@ MOST_ELEMENTS = 2**31 - 1  # of one matrix, with the gaps between its rows: cuBL
 def _is_bare(block: Block) -> bool:
     plain = type(block.mainloop) is Product and block.batch == 1 and not block.quantized and block.hints == Hints()
     stored = [store.value.op for store in block.stores]
-    return plain and len(block.terms) == 1 and stored == [ACCUMULATOR] and not block.reductions
+    return plain and len(block.terms) == 1 and stored == [ACCUMULATOR] and not block.reductions and not block.counts
 
 
 def _obstacle(work: Workload) -> str:

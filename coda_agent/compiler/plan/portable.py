@@ -35,6 +35,7 @@ def takes_descriptors(work: Workload) -> bool:
     if not work.block.terms or work.experts or work.block.quantized or not work.target.is_hopper_or_later:
         return False
     movable = work.operands_suit_tma and all(each.dtype.itemsize == 2 for loop in work.loops for each in loop.operands)
+    movable = movable and work.boxes_can_end_at_k
     return movable and work.placement.accumulator.period == 1 and work.placement.least_chunk <= MAX_BOX
 
 

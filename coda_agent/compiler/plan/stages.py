@@ -105,6 +105,7 @@ def split(block: Block) -> Split:
         block,
         mainloop=Tiles(()),
         hints=Hints(),
+        live_k=None,
         stores=[Store(moved(store.value), store.target) for stage in later for store in stage.sinks.stores],
         reductions=list(copies.values()),
     )

@@ -71,6 +71,14 @@ class Workload:
     def operands_suit_tma(self) -> bool:
         return all(operand.is_aligned_operand for loop in self.loops for operand in loop.operands)
 
+    @property
+    def boxes_can_end_at_k(self) -> bool:
+        """Steps end at a live K if the first begins before the operands, where TMA reads zeros.
+
+        Along a contiguous dimension, a box cannot begin just anywhere.
+        """
+        return not self.block.live_k or not any(each.suits_tma for loop in self.loops for each in loop.operands)
+
     def tile_count(self, tile_m: int, tile_n: int, height: int = 0) -> int:
         """By default at the full height of the size class."""
         return self.block.batch * ceil_div(height or self.size_class, tile_m) * ceil_div(self.block.width, tile_n)
@@ -110,6 +118,8 @@ class Workload:
             return "its operands are not all bf16 or all fp16"
         if not block.rows or any(0 in term.right.shape for term in block.terms):
             return "an operand is empty"
+        if not self.boxes_can_end_at_k:
+            return "it has `live_k`, and an operand is contiguous along K"
         if placement.accumulator.period > 1:
             return "its heads or groups are not a power of two wide"
         if placement.least_chunk * block.accumulator_count > most_columns:

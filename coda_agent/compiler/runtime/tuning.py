@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coda_agent.compiler.emit.cublas import CUBLAS
 from coda_agent.compiler.lowering import Launch, candidate_plans, lower_with, lower_within_budget
-from coda_agent.compiler.memory import Memory
+from coda_agent.compiler.memory import MAX_SIZE, Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.classes import block_class
 from coda_agent.compiler.plan.workload import Workload
@@ -135,6 +135,7 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
         with choices.alone(device), suppress(torch.OutOfMemoryError) if in_step else nullcontext():
             # A store into an argument must happen once, so the trials get copies.
             scratch = [copy(a) if index in program.mutated else a for index, a in enumerate(arguments)]
+            scratch = _all_live(program, scratch)
             shared: dict[Hashable, Tensor] = {}  # so that the outputs are held once, and not once for each plan
             for index, launch in untimed.items():
                 read = {view.buffer.argument for view in program.blocks[index].reads}
@@ -146,6 +147,14 @@ def _tuned(program: Program, arguments: Sequence[Argument], target: Target, cand
         if plan.backend != "cublas" or not capturing(device):  # cuBLAS cannot start up during a capture
             chosen[index] = plan
     return chosen
+
+
+def _all_live(program: Program, arguments: Sequence[Argument]) -> list[Argument]:
+    """The choice serves every count, so it is made at the largest, whatever this call's happens to be."""
+    counts = {count.buffer.argument for block in program.blocks for count in block.counts if count.is_whole}
+    return [
+        copy(a).fill_(MAX_SIZE) if index in counts and isinstance(a, Tensor) else a for index, a in enumerate(arguments)
+    ]
 
 
 def _worth_tuning(launch: Launch) -> bool:

@@ -19,7 +19,7 @@ from coda_agent.compiler.plan.sharing import Family
 from coda_agent.compiler.plan.stages import Stage
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import ir
-from coda_agent.primitives.ir import Node, Op, Reduction, Scalar, Store
+from coda_agent.primitives.ir import Node, Op, Reduction, Scalar, Store, View
 from coda_agent.primitives.lanes import Lanes, ceil_div, padded
 from coda_agent.primitives.mainloops import RoutedProduct
 
@@ -85,6 +85,10 @@ class Epilogue:
         """How many partials each column's statistic has."""
         parts = self.block.batch * self.row_tiles * self.plan.sharers
         return min(parts, self.plan.sweepers * self.work.target.multiprocessors) if self.plan.sweepers else parts
+
+    def live(self, count: View, size: str) -> str:
+        """An expression for one of the block's counts, which is at most `size`."""
+        return f"tiles.live({self.parameters.pointer('count', self.memory.find(count))}, {size})"
 
     def name(self, code: Code, stem: str, expression: str, line: int = 0) -> str:
         """The variable that holds an expression, defined at its first use."""

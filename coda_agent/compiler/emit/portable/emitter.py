@@ -20,7 +20,8 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     # Loads along M are vectors only if the kernel knows M's alignment. Elsewhere any M shares one kernel.
     along_m = not by_descriptor and any(work.memory.find(term.left).strides[2] != 1 for term in block.terms)
     parameters.size("M", block.height, aligned=along_m)
-    products = Products(epilogue, by_descriptor).emit() if isinstance(block.mainloop, Product) else Code()
+    code = Code()
+    products = Products(epilogue, by_descriptor).emit(code) if isinstance(block.mainloop, Product) else Code()
     if isinstance(block.mainloop, Combine):
         combine(block.mainloop, epilogue)
     stages = write_epilogue(epilogue)
@@ -28,7 +29,8 @@ def emit(work: Workload, plan: Plan) -> Emitted:
 
     counts = ", ".join(parameters.size(name, getattr(epilogue, name)) for name in ("row_tiles", "column_tiles"))
     grid = block.batch * epilogue.row_tiles * epilogue.column_tiles
-    code = Code()
+    if block.live_rows:
+        code.add(f"row_tiles = tl.cdiv({epilogue.live(block.live_rows, 'M')}, {plan.tile_m})", block.line)
 
     def locate(tile: str) -> None:
         code.add(f"batch, row_tile, column_tile = tiles.locate({tile}, {counts}, {plan.group})")
@@ -46,7 +48,8 @@ def emit(work: Workload, plan: Plan) -> Emitted:
     elif by_descriptor and plan.tile_m * plan.tile_n * block.accumulator_count > 128 * 128:
         # Flattened into one loop, a tile's first loads run under the epilogue before it. That takes two counters.
         # With more than one product in such a loop, `ptxas` serializes them.
-        tile_count, flatten = parameters.size("tile_count", grid), len(block.terms) == 1
+        tile_count = "row_tiles * column_tiles" if block.live_rows else parameters.size("tile_count", grid)
+        flatten = len(block.terms) == 1
         code.add("finished = tl.program_id(0) - tl.num_programs(0)")
         with code.under(f"for tile in tl.range(tl.program_id(0), {tile_count}, tl.num_programs(0), flatten={flatten})"):
             locate("tile")
@@ -56,6 +59,9 @@ def emit(work: Workload, plan: Plan) -> Emitted:
             _finish(code, *stages)
         grid = min(grid, work.target.multiprocessors)
     else:
+        if block.live_rows:
+            with code.under("if tl.program_id(0) >= row_tiles * column_tiles"):
+                code.add("return")
         locate("tl.program_id(0)")
         if epilogue.route and not work.reduces_columns:  # then even a tile with no rows has partials to write
             with code.under(f"if row_tile >= tl.load({parameters.pointer('count_of_route', epilogue.route.count)})"):

@@ -33,7 +33,8 @@ class Products:
         self.sliced = self.plan.tile_k > MAX_BOX
         self.code = Code()
 
-    def emit(self) -> Code:
+    def emit(self, once: Code) -> Code:
+        """What all tiles share goes into `once`."""
         plan, code = self.plan, self.code
         products = [f"product{index}" for index in range(self.block.accumulator_count)]
         shape = (plan.warps,) * self.sliced + (plan.tile_m, plan.tile_n)
@@ -45,6 +46,10 @@ class Products:
             # Where no load runs along K, as in a weight's gradient, any K shares one kernel.
             along_k = not self.by_descriptor and any(each.strides[2] == 1 for each in loop.operands)
             depth = self.parameters.size(f"K{number}", loop.depth, aligned=along_k)
+            if self.block.live_k:
+                once.add(f"live{number} = {self.epilogue.live(self.block.live_k, depth)}", self.block.line)
+                self.live_steps(number, loop)
+                continue
             # A mask that cuts through 16 bytes makes every load a scalar one, so then only the last step has it.
             peeled = along_k and loop.depth * loop.left.dtype.itemsize % TMA_ALIGNMENT != 0
             end = f"{depth} - {plan.tile_k - 1}" if peeled else depth
@@ -58,6 +63,19 @@ class Products:
         for product in products if self.sliced else ():
             code.add(f"{product} = tl.sum({product}, 0)", self.block.line)
         return code
+
+    def live_steps(self, number: int, loop: Loop) -> None:
+        """Pointers are masked at the count. Boxes cannot be, so they end there, and the first begins before K does."""
+        live, step, code = f"live{number}", self.plan.tile_k, self.code
+        if self.by_descriptor:
+            code.add(f"steps{number} = tl.maximum(tl.cdiv({live}, {step}), 1)")
+            code.add(f"tl.assume(steps{number} > 0)")
+            with code.under(f"for step in range(steps{number})"):
+                code.add(f"first_k = {live} + (step - steps{number}) * {step}")
+                self.step(number, loop, None)
+        else:
+            with code.under(f"for first_k in range(0, {live}, {step})"):
+                self.step(number, loop, live)
 
     def index_operands(self) -> None:
         plan, code, epilogue, lanes = self.plan, self.code, self.epilogue, self.epilogue.placement.accumulator

@@ -18,6 +18,7 @@ class Consumer(Role):
         turns = " + ".join(self.steps)
         code.add(f"FIRST_SHARE: gl.constexpr = {f'CONSUMER * {geometry.passes}' if plan.team > 1 else 0}")
         code.extend(epilogue.layouts)
+        self.read_counts(code)
         code.add(f"turn = CONSUMER * ({turns})" if self.pingpong else "turn = 0")
         code.add("sent, finished = 0, 0")
         if geometry.members > 1:

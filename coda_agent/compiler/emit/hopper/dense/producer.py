@@ -10,6 +10,7 @@ from coda_agent.compiler.plan.workload import Loop
 class Producer(Role):
     def write(self) -> Code:
         plan, code = self.plan, Code()
+        self.read_counts(code)
         code.add("turn = 0")
         with self.each_tile(code, alternate=False):
             code.add(f"row, column = row_tile * {plan.tile_m}, column_tile * {plan.tile_n}")
@@ -17,8 +18,9 @@ class Producer(Role):
                 size = (plan.tile_m + plan.tile_n * len(loop.rights)) * STEP * 2
                 with code.under(f"for step in range({', '.join(self.step_range(steps))})"):
                     code.add(f"slot, landed = hopper.claim(ring, turn, {size})")
-                    code.add(f"hopper.fetch({self.operand('a', loop.left, 'row', plan.tile_m)}, landed, lefts, slot)")
-                    self.fetch_rights(code, loop)
+                    left = self.operand("a", loop.left, "row", plan.tile_m, steps)
+                    code.add(f"hopper.fetch({left}, landed, lefts, slot)")
+                    self.fetch_rights(code, loop, steps)
                     code.add("turn += 1")
             if plan.ring_inputs and self.geometry.tma_inputs:
                 self.fetch_ring_inputs(code)
@@ -26,7 +28,7 @@ class Producer(Role):
             code.add("cluster.outlast_partner(ring, turn)")
         return code
 
-    def fetch_rights(self, code: Code, loop: Loop) -> None:
+    def fetch_rights(self, code: Code, loop: Loop, steps: str) -> None:
         """Under multicast a pair's two producers take half of the boxes each."""
         geometry, paired = self.geometry, self.plan.multicast
         for at, run in self.runs_in(loop):
@@ -38,14 +40,14 @@ class Producer(Role):
             each = self.plan.tile_n // width
             for index in range(0, len(run) * each, 2 if halved else 1):
                 mine = f"({index % each} + rank)" if halved else index % each
-                source = self.operand("b", rights[index // each], f"column + {mine} * {width}", width)
+                source = self.operand("b", rights[index // each], f"column + {mine} * {width}", width, steps)
                 box = f"landed, {geometry.rights_of(at)}, slot * {len(run) * each} + {index - index % each} + {mine}"
                 with code.under(f"if (turn + {index}) % 2 == rank", when=paired and not halved):
                     code.add(f"{'cluster.fetch_for_pair' if paired else 'hopper.fetch'}({source}, {box})")
 
-    def operand(self, stem: str, tensor: Strided, first: str, extent: int) -> str:
+    def operand(self, stem: str, tensor: Strided, first: str, extent: int, steps: str) -> str:
         """A descriptor and coordinates for one step of an operand, [batch, M or N, K], in either major order."""
-        stored, box, place = operand_box(tensor, first, extent, f"step * {STEP}", STEP)
+        stored, box, place = operand_box(tensor, first, extent, self.first_k(steps), STEP)
         return f"{self.parameters.descriptor(stem, stored, box)}, {place}"
 
     def fetch_ring_inputs(self, code: Code) -> None:

@@ -28,6 +28,24 @@ class Role:
         counts = [ceil_div(loop.depth, STEP) for loop in self.loops]
         self.steps = [self.parameters.size(f"steps{index}", count) for index, count in enumerate(counts)]
 
+    def read_counts(self, code: Code) -> None:
+        """The live tiles and steps take the place of the parameters that count them all."""
+        block, plan, live = self.block, self.plan, self.epilogue.live
+        if block.live_rows:
+            together = 2 if plan.multicast else 1
+            tiles = f"gl.cdiv({live(block.live_rows, 'M')}, {together * plan.tile_m})" + " * 2" * plan.multicast
+            code.add(f"row_tiles = {tiles}", block.line)
+            code.add("tile_count = row_tiles * column_tiles")
+        if block.live_k:
+            for loop, steps in zip(self.loops, self.steps, strict=True):
+                depth = self.parameters.size(f"{steps}_k", loop.depth)
+                code.add(f"{steps}_end = {live(block.live_k, depth)}", block.line)
+                code.add(f"{steps} = gl.maximum(gl.cdiv({steps}_end, {STEP}), {plan.split_k})")  # no share is empty
+
+    def first_k(self, steps: str) -> str:
+        """Of `step`. The last ends at a live K, so the first may begin before the operands, where TMA reads zeros."""
+        return f"{steps}_end + (step - {steps}) * {STEP}" if self.block.live_k else f"step * {STEP}"
+
     @contextmanager
     def each_tile(self, code: Code, alternate: bool) -> Iterator[None]:
         """Walking the tiles: the producer and the consumers must agree on it, and on nothing else about the grid."""
@@ -38,7 +56,8 @@ class Role:
             code.add(f"rank = gl.program_id(0) % {self.cluster}")
         if self.split:
             code.add(f"tile = {first} // {self.cluster}")
-        with code.under(f"for tile in range({first}, tile_count, {stride})", when=not self.split):
+        header = "if tile < tile_count" if self.split else f"for tile in range({first}, tile_count, {stride})"
+        with code.under(header, when=not self.split or bool(self.block.live_rows)):
             place = f"hopper.locate(tile, row_tiles, column_tiles, group, {self.block.batch > 1})"
             if self.geometry.members > 1:
                 place = f"teams.locate(tile, row_tiles, {self.geometry.members}, {self.block.batch > 1})"
