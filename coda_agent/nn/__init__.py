@@ -7,8 +7,7 @@ import torch
 
 from coda_agent.nn.halves import AfterAttention, BeforeAttention
 from coda_agent.nn.layers import after_attention, before_attention, block, rms_norm
-from coda_agent.nn.log_probs import linear_log_probs
-from coda_agent.nn.loss import linear_cross_entropy
+from coda_agent.nn.loss import linear_cross_entropy, linear_kl, linear_log_probs
 from coda_agent.primitives.dropout import dropout
 
 __all__ = [
@@ -20,6 +19,7 @@ __all__ = [
     "dropout",
     "fuse",
     "linear_cross_entropy",
+    "linear_kl",
     "linear_log_probs",
     "rms_norm",
     "unfuse",

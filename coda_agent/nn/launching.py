@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coda_agent.compiler import Kernel, Target
 from coda_agent.compiler.runtime.ops import Op, bare
@@ -25,10 +25,16 @@ _REHEARSED: set[tuple[object, ...]] = set()
 
 
 @functools.cache
-def kernel(*names: str) -> Kernel:
-    """The program that these files make together."""
+def kernel(*names: str, returns: str = "", **functions: str) -> Kernel:
+    """The program that these files make together, with further names for some of their `functions`.
+
+    `returns` chooses among its outputs. The compiler drops whatever only the others need.
+    """
     folder = resources.files(__package__) / "programs"
-    return Kernel("\n\n".join((folder / f"{name}.py").read_text() for name in ("shared", *names)))
+    source = "\n\n".join((folder / f"{name}.py").read_text() for name in ("shared", *names))
+    if returns:
+        source = f"{source.rpartition('return ')[0]}return {returns}\n"
+    return Kernel(source + "".join(f"{name} = {function}\n" for name, function in functions.items()))
 
 
 def launch(program: Kernel, *arguments: Tensor | float | None) -> Any:
@@ -65,7 +71,14 @@ def rehearse(work: Callable[..., object], device: torch.device, *arguments: Any)
 
 
 def _classes(arguments: Sequence[Any]) -> str:
-    return str([(x.dtype, *map(padded, x.shape)) if isinstance(x, Tensor) else x for x in arguments])
+    """A schedule may change a float at every step. Only 0 and 1 can choose another program."""
+
+    def class_of(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x.dtype, *map(padded, x.shape)
+        return float if isinstance(x, float) and x not in (0, 1) else x
+
+    return str([*map(class_of, tree_leaves(arguments))])
 
 
 def program_op(name: str, empty_outputs: Callable[[Any], list[Tensor]]) -> Op:

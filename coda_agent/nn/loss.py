@@ -1,32 +1,21 @@
-"""A linear layer and its cross-entropy, a chunk of rows at a time, so that the logits never exist whole."""
+"""Linear heads and their losses, computed a chunk at a time, so that the logits never exist whole."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from coda_agent.compiler.runtime.executable import capturing
 from coda_agent.errors import InputError
-from coda_agent.nn import ops
+from coda_agent.nn import ops, sweeps
 from coda_agent.nn.differentiation import apply, first_order
-from coda_agent.nn.launching import Launch, kernel, launch, product_dtype, rehearse
+from coda_agent.nn.launching import product_dtype, rehearse
+from coda_agent.nn.sweeps import Options as Options
 
-# Each chunk reads and writes the weight's gradient. Over this many rows, the product hides that.
-MOST_CHUNK_ROWS = 4096
-TILE_ROWS = 128
-ROW_ALIGNMENT = 64  # in logits: their rows start on cache lines, whatever the vocabulary
-
-
-class Options(NamedTuple):
-    ignore_index: int
-    soft_cap: float | None = None
-    z_loss: float = 0.0
-    chunk_rows: int | None = None
-    scale: float = 1.0  # of the logits, before any cap
+Reduction = Literal["mean", "sum", "none"]
 
 
 def linear_cross_entropy(
@@ -36,44 +25,93 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     *,
     ignore_index: int = -100,
-    reduction: Literal["mean", "sum", "none"] = "mean",
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    temperature: float = 1.0,
     soft_cap: float | None = None,
     z_loss: float = 0.0,
     chunk_rows: int | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(x, weight, bias), labels)` in fp32, for `x` of [..., width] and `labels` of [...].
 
-    `soft_cap` turns the logits into `soft_cap * tanh(logits / soft_cap)`. `z_loss` adds that multiple of
-    `logsumexp(logits) ** 2` to each loss that is not ignored. At most `chunk_rows` rows of logits exist at a time; by
-    default that is never more than 4096.
+    `soft_cap` turns the logits into `soft_cap * tanh(logits / soft_cap)`, and then they are divided by `temperature`.
+    `z_loss` adds that multiple of `logsumexp(logits) ** 2` to each loss that is not ignored. At most `chunk_rows` rows
+    of logits exist at a time; by default that is never more than 4096.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise InputError(f"there is no reduction {reduction!r}: choose 'mean', 'sum' or 'none'")
-    if (chunk_rows is not None and chunk_rows < 1) or (soft_cap is not None and not soft_cap > 0):
-        raise InputError(f"`chunk_rows` and `soft_cap` must be positive, but they are {chunk_rows} and {soft_cap}")
-    options = Options(ignore_index, soft_cap, z_loss, chunk_rows)
-    if reduction == "none":
-        return row_losses(x, weight, labels, bias, options)
-    return divided_loss(x, weight, labels, bias, 1 if reduction == "sum" else None, options)
+    if not 0 <= label_smoothing <= 1:
+        raise InputError(f"`label_smoothing` must be from 0 to 1, but it is {label_smoothing}")
+    options = _options(ignore_index, temperature, soft_cap, chunk_rows, float(z_loss), float(label_smoothing))
+    return _reduced(_tokens(x, weight, labels, bias, options), reduction)
+
+
+def linear_log_probs(
+    x: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    temperature: float = 1.0,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    soft_cap: float | None = None,
+    chunk_rows: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's log-probability under `softmax(F.linear(x, weight, bias) / temperature)`, and its row's entropy.
+
+    Both are fp32, shaped like `tokens`, and differentiable. They are 0 where the token is `ignore_index`. The other
+    arguments are as for `linear_cross_entropy`.
+    """
+    options = _options(ignore_index, temperature, soft_cap, chunk_rows)
+    found = token_statistics(x, weight, tokens, bias, options, ("entropy",))
+    return 0.0 - found["loss"], found["entropy"]
+
+
+def linear_kl(
+    student: Tensor,
+    w_student: Tensor,
+    teacher: Tensor,
+    w_teacher: Tensor,
+    temperature: float = 1.0,
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    reduction: Reduction = "none",
+    soft_cap: float | None = None,
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """KL(teacher || student) for each row, in fp32, between the softmaxes of two heads' logits over `temperature`.
+
+    Rows where `mask` is false or 0 count for nothing. Both heads are differentiable, so the reverse KL is the same call
+    with the two swapped. The other arguments are as for `linear_cross_entropy`.
+    """
+    options = _options(0, temperature, soft_cap, chunk_rows)
+    return _reduced(_pair(student, w_student, teacher, w_teacher, student_bias, teacher_bias, mask, options), reduction)
+
+
+def token_statistics(
+    x: Tensor, weight: Tensor, tokens: Tensor, bias: Tensor | None, options: Options, extras: Sequence[str] = ()
+) -> dict[str, Tensor]:
+    """Each row's "loss", and any of "entropy", "mean_logit" and "is_top". The last two have no gradient."""
+    return _statistics(_tokens(x, weight, tokens, bias, options), extras)
+
+
+def kl_statistics(
+    student: Tensor, w_student: Tensor, teacher: Tensor, w_teacher: Tensor, student_bias: Tensor | None,
+    teacher_bias: Tensor | None, mask: Tensor | None, options: Options, extras: Sequence[str] = (),
+) -> dict[str, Tensor]:  # fmt: skip
+    """Each row's KL divergence as "loss", and any of "student_entropy" and "teacher_entropy", with no gradient."""
+    return _statistics(_pair(student, w_student, teacher, w_teacher, student_bias, teacher_bias, mask, options), extras)
 
 
 def row_losses(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    return apply(_Losses, *_flattened(x, weight, bias, labels), options).view(labels.shape)
+    return token_statistics(x, weight, labels, bias, options)["loss"]
 
 
 def divided_loss(
     x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, count: Tensor | float | None, options: Options
 ) -> Tensor:
     """The rows' sum over `count`, or their mean. Dividing here, not afterwards, spares the gradients a rounding."""
-    if count is None:  # as in PyTorch, the mean of no losses is NaN and its gradients are zero
-        count = (labels != options.ignore_index).sum()
-        return torch.where(count > 0, divided_loss(x, weight, labels, bias, count.clamp(min=1), options), math.nan)
-    arguments = _flattened(x, weight, bias, labels)
-    share = x.new_ones((), dtype=torch.float32) / (count.to(x.device) if isinstance(count, Tensor) else count)
-    # In fp16, small gradients underflow unless the loss scale reaches them first, and only the backward pass has that.
-    if not torch.is_grad_enabled() or product_dtype(x) == torch.float16:
-        return apply(_Losses, *arguments, options).sum() * share
-    return apply(_Total, *arguments, options, share.reshape(())).reshape(share.shape)
+    return _divided(_tokens(x, weight, labels, bias, options), count)
 
 
 def expect_loss(head: torch.nn.Module, labels: Any) -> None:
@@ -93,23 +131,116 @@ def _expect(
 ) -> None:  # fmt: skip
     empty = functools.partial(torch.empty, device="meta")
     x, weight = empty(rows, width, dtype=dtype), empty(classes, width, dtype=dtype)
-    bias, labels = bias_dtype and empty(classes, dtype=bias_dtype), empty(rows, dtype=torch.int64)
-    shares = empty(rows, dtype=torch.float32)
-    rehearse(_chunks, device, x, weight, bias, labels, shares, [True, *wanted], parameter_dtype, Options(-100))
+    operands = [x, weight, bias_dtype and empty(classes, dtype=bias_dtype), None, None, None]
+    labels, share, flags = empty(rows, dtype=torch.int64), empty((), dtype=torch.float32), [True, *wanted, *[False] * 3]
+    rehearse(sweeps.by_rows, device, operands, labels, share, "", flags, parameter_dtype, Options(-100))
 
 
-def _flattened(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor, torch.dtype]:
+class _Call(NamedTuple):
+    operands: list[Any]  # as `sweeps` takes them, but for the weights' dtype
+    labels: Tensor
+    options: Options
+
+
+def _options(
+    ignore_index: int, temperature: float, soft_cap: float | None, chunk_rows: int | None,
+    z_loss: float = 0.0, label_smoothing: float = 0.0,
+) -> Options:  # fmt: skip
+    if isinstance(temperature, Tensor) or not 0 < temperature < math.inf:
+        raise InputError(f"`temperature` must be a positive number, but it is {temperature}")
+    if (chunk_rows is not None and chunk_rows < 1) or (soft_cap is not None and not soft_cap > 0):
+        raise InputError(f"`chunk_rows` and `soft_cap` must be positive, but they are {chunk_rows} and {soft_cap}")
+    cap = None if soft_cap is None else soft_cap / temperature
+    return Options(ignore_index, cap, z_loss, chunk_rows, 1 / temperature, label_smoothing)
+
+
+def _tokens(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, options: Options) -> _Call:
     if weight.ndim != 2 or x.shape != (*labels.shape, weight.shape[1]):
         shapes = f"x {list(x.shape)}, weight {list(weight.shape)} and labels {list(labels.shape)}"
         raise InputError(f"x is [..., width], weight [classes, width] and labels [...], but these are {shapes}")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise InputError(f"the bias is {list(bias.shape)}, but there are {weight.shape[0]} classes")
     if labels.dtype not in (torch.int32, torch.int64):
         raise InputError(f"labels are int32 or int64 class numbers, but these are {labels.dtype}")
-    rows = x.to(product_dtype(x)).reshape(labels.numel(), x.shape[-1]).contiguous()
-    return rows, weight, bias, labels.flatten().contiguous(), product_dtype(weight)
+    return _Call([*_head(x, weight, bias, labels), None, None, None], labels, options)
+
+
+def _pair(
+    student: Tensor, w_student: Tensor, teacher: Tensor, w_teacher: Tensor,
+    student_bias: Tensor | None, teacher_bias: Tensor | None, mask: Tensor | None, options: Options,
+) -> _Call:  # fmt: skip
+    """Its labels are 1 for a row that counts, and 0, which is ignored, for the others."""
+    rows, heads = student.shape[:-1], ((student, w_student), (teacher, w_teacher))
+    if any(w.ndim != 2 or x.shape != (*rows, w.shape[1]) or w.shape[0] != w_student.shape[0] for x, w in heads):
+        shapes = " and ".join([f"{list(x.shape)} with {list(w.shape)}" for x, w in heads])
+        form = "student and teacher are [..., width] with [classes, width], and only their widths may differ"
+        raise InputError(f"{form}, but these are {shapes}")
+    if mask is not None and (mask.shape != rows or mask.is_floating_point()):
+        raise InputError(f"the mask is bools or integers of {list(rows)}, but this is {mask.dtype} {list(mask.shape)}")
+    labels = student.new_ones(rows, dtype=torch.int32) if mask is None else (mask != 0).int()
+    first, second = _head(student, w_student, student_bias, labels), _head(teacher, w_teacher, teacher_bias, labels)
+    # Dynamo takes no tensor twice in one autograd function, and two models may well share their head.
+    second = [None if operand is None else operand[:] for operand in second]
+    return _Call([*first, *second], labels, Options(0, options.soft_cap, 0.0, options.chunk_rows, options.scale))
+
+
+def _head(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> list[Tensor | None]:
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise InputError(f"the bias is {list(bias.shape)}, but there are {weight.shape[0]} classes")
+    if not weight.shape[0]:
+        raise InputError("the weight has no classes")
+    if product_dtype(x) != product_dtype(weight):
+        raise InputError(f"a head's input and weight share one floating dtype, but are {x.dtype} and {weight.dtype}")
+    if any(other is not None and other.device != x.device for other in (weight, bias, labels)):
+        raise InputError(f"a loss's tensors lie on one device, but some are on {x.device} and some are not")
+    return [x.to(product_dtype(x)).reshape(labels.numel(), x.shape[-1]), weight, bias]
+
+
+def _reduced(call: _Call, reduction: Reduction) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"there is no reduction {reduction!r}: choose 'mean', 'sum' or 'none'")
+    return _statistics(call)["loss"] if reduction == "none" else _divided(call, 1 if reduction == "sum" else None)
+
+
+def _early(operands: Sequence[Any]) -> bool:
+    """Whether the forward pass can find gradients. It finds only one head's.
+
+    In fp16, small gradients underflow unless the loss scale reaches them first, and only the backward pass has that.
+    """
+    if torch._C._are_functorch_transforms_active():  # they would throw the gradients away, and may hide who wants one
+        return False
+    trained = [any(x is not None and x.requires_grad for x in head) for head in (operands[:3], operands[3:])]
+    in_fp16 = any(x is not None and x.dtype == torch.float16 for x in operands[::3])
+    return torch.is_grad_enabled() and not all(trained) and not in_fp16
+
+
+def _statistics(call: _Call, extras: Sequence[str] = ()) -> dict[str, Tensor]:
+    operands, labels, options = call
+    losses, entropy, others = apply(_Rows, *operands, labels.flatten(), options, " ".join(extras), _early(operands))
+    columns = sweeps.columns_of(operands[3] is not None, extras)
+    found = {name: entropy if name == "entropy" else others.detach()[:, columns.index(name)].clone() for name in extras}
+    return {name: value.view(labels.shape) for name, value in ({"loss": losses} | found).items()}
+
+
+def _divided(call: _Call, count: Tensor | float | None) -> Tensor:
+    operands, labels, options = call
+    if count is None:  # as in PyTorch, the mean of no losses is NaN and its gradients are zero
+        count = (labels != options.ignore_index).sum()
+        return torch.where(count > 0, _divided(call, count.clamp(min=1)), math.nan)
+    share = labels.new_ones((), dtype=torch.float32) / (count.to(labels.device) if isinstance(count, Tensor) else count)
+    if not _early(operands):
+        return _statistics(call)["loss"].sum() * share
+    return apply(_Total, *operands, labels.flatten(), options, share.reshape(())).reshape(share.shape)
+
+
+def _forward(
+    operands: Sequence[Any], labels: Tensor, share: Tensor | None, extras: str, wanted: list[bool], options: Options
+) -> Any:
+    op, weight = sweeps.cross_entropy if operands[3] is None else sweeps.kl, operands[4 if any(wanted[3:]) else 1]
+    return op(_multiplied(operands), labels, share, extras, wanted, weight.dtype, *options)
+
+
+def _multiplied(operands: Sequence[Any]) -> list[Tensor | None]:
+    """With each weight in its input's dtype, which autocast may have changed."""
+    return [x.to(operands[at - 1].dtype) if at % 3 == 1 and x is not None else x for at, x in enumerate(operands)]
 
 
 class _Total(torch.autograd.Function):
@@ -117,146 +248,78 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
-        dtype: torch.dtype, options: Options, share: Tensor,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, teacher: Any, w_teacher: Any, teacher_bias: Any,
+        labels: Tensor, options: Options, share: Tensor,
     ) -> Tensor:  # fmt: skip
-        wanted, shares = list(ctx.needs_input_grad[:3]), share.expand(labels.shape)
-        losses, *gradients = _sweep(x, weight.to(dtype), bias, labels, shares, wanted, weight.dtype, *options)
-        ctx.save_for_backward(*gradients)
-        ctx.weight_dtype = weight.dtype
-        return losses.sum() * share
+        operands, wanted = [x, weight, bias, teacher, w_teacher, teacher_bias], list(ctx.needs_input_grad[:6])
+        statistics, *kept = _forward(operands, labels, share, "", wanted, options)
+        ctx.save_for_backward(*kept)
+        ctx.weight_dtype = (w_teacher if any(wanted[3:]) else weight).dtype
+        return statistics[:, 0].sum() * share
 
     @staticmethod
     @first_order
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        (d_x, d_weight, d_bias), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        (places, d_x, d_weight, d_bias), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        first = 3 if any(wanted[3:6]) else 0
         return (
-            ops.rescale(d_x, factor, d_x) if wanted[0] else None,
-            ops.rescale(d_weight, factor, d_x.new_empty(0, dtype=ctx.weight_dtype)) if wanted[1] else None,
-            d_bias * factor if wanted[2] else None,
-            *[None] * 4,
+            *[None] * first,
+            ops.restore_rows(d_x, places, factor, d_x) if wanted[first] else None,
+            ops.rescale(d_weight, factor, d_x.new_empty(0, dtype=ctx.weight_dtype)) if wanted[first + 1] else None,
+            d_bias * factor if wanted[first + 2] else None,
+            *[None] * (6 - first),
         )
 
 
-class _Losses(torch.autograd.Function):
-    """Each row's loss may get its own gradient, so the backward pass computes the logits again."""
+class _Rows(torch.autograd.Function):
+    """Each row's loss and entropy may get gradients of their own, so the backward pass computes the logits again.
+
+    A frozen head does not need them: a loss's gradient only scales its row of the input's, which is found `early`.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, dtype: torch.dtype, options: Options
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, labels)
-        ctx.options = options
-        return _sweep(x, weight.to(dtype), bias, labels, None, [False] * 3, weight.dtype, *options)[0]
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, teacher: Any, w_teacher: Any, teacher_bias: Any,
+        labels: Tensor, options: Options, extras: str, early: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        operands, wanted = [x, weight, bias, teacher, w_teacher, teacher_bias], list(ctx.needs_input_grad[:6])
+        ctx.options, ctx.early = options, early and not any(wanted[1:3] + wanted[4:])
+        statistics, places, d_x, *_ = _forward(
+            operands, labels, None, extras, [ctx.early and each for each in wanted], options
+        )
+        ctx.save_for_backward(*operands, labels, statistics, places, d_x)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        columns = sweeps.columns_of(teacher is not None, extras.split())
+        ctx.has_entropy = "entropy" in columns
+        entropy = statistics[:, columns.index("entropy") if ctx.has_entropy else 0]
+        return statistics[:, 0].clone(), entropy.clone(), statistics.clone()
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, bias, labels), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
-        found = _sweep(x, weight.to(x.dtype), bias, labels, d_losses, wanted, weight.dtype, *ctx.options)[1:]
-        return *[d if needed else None for d, needed in zip(found, wanted, strict=True)], None, None, None
+    def backward(ctx: Any, d_losses: Any, d_entropy: Any, _: Any) -> tuple[Tensor | None, ...]:
+        (*operands, labels, statistics, places, unit_d_x), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:6])
+        d_losses = statistics.new_zeros(labels.shape) if d_losses is None else d_losses
+        through_entropy = ctx.has_entropy and d_entropy is not None
+        upstream = torch.stack([d_losses, d_entropy] if through_entropy else [d_losses], 1)
 
+        def afresh(first: int, upstream: Tensor) -> Any:
+            own = [needed and first <= at < first + 3 for at, needed in enumerate(wanted)]
+            given = labels, statistics, upstream, own, operands[first + 1].dtype, *ctx.options
+            return sweeps.loss_backward(_multiplied(operands), *given)
 
-@torch.library.custom_op("coda_agent::cross_entropy", mutates_args=())
-def _sweep(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
-    d_losses: Tensor | None, wanted: list[bool], parameter_dtype: torch.dtype,
-    ignore_index: int, soft_cap: float | None, z_loss: float, chunk_rows: int | None, scale: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Each row's loss, and the `wanted` gradients of `x`, `weight` and `bias`."""
-    finish_check = _check_labels(labels, len(weight), ignore_index)
-    options = Options(ignore_index, soft_cap, z_loss, chunk_rows, scale)
-    arguments = x, weight, bias, labels, d_losses, wanted, parameter_dtype, options
-    rehearse(_chunks, x.device, *arguments)
-    found = _chunks(launch, *arguments)
-    finish_check()
-    return found
-
-
-def _chunks(
-    launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor,
-    d_losses: Tensor | None, wanted: list[bool], parameter_dtype: torch.dtype, options: Options,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    ignore_index, soft_cap, z_loss, chunk_rows, scale = options
-    classes, chunk_rows = len(weight), chunk_rows or _chunk_rows(*x.shape)
-    losses, d_x, d_weight, d_bias = _outputs(x, weight, bias, labels, d_losses, wanted, parameter_dtype)
-    d_bias.zero_()
-    if not len(x):
-        d_weight.zero_()
-    rest = torch.empty_like(d_weight) if d_weight.dtype == torch.bfloat16 and len(x) > chunk_rows else None
-    shares = None if d_losses is None else d_losses.contiguous()
-    cap = "soft_cap" if soft_cap is not None else "no_cap" if scale == 1 else "scaled"
-    scratch = x.new_empty(min(len(x), chunk_rows), -(-classes // ROW_ALIGNMENT) * ROW_ALIGNMENT)
-    for start in range(0, len(x), chunk_rows):
-        rows = slice(start, start + chunk_rows)
-        chunk, settings = x[rows], (scale, soft_cap, z_loss, ignore_index)
-        logits = scratch[: len(chunk), :classes]
-        losses[rows], lse = launch(kernel(cap, "cross_entropy"), chunk, weight, bias, labels[rows], logits, *settings)
-        if shares is None or not any(wanted):
-            continue
-        d_logits = launch(kernel(cap, "cross_entropy_backward"), logits, lse, labels[rows], shares[rows], *settings)
-        if wanted[0]:
-            torch.mm(d_logits, weight, out=d_x[rows])
-        if wanted[1]:
-            _add_product(launch, d_logits, chunk, d_weight, rest, first=start == 0, last=rows.stop >= len(x))
-        if wanted[2]:
-            d_bias += launch(kernel("column_sums"), d_logits)
-    return losses, d_x, d_weight, d_bias
-
-
-def _outputs(
-    x: Tensor, weight: Tensor, bias: Any, labels: Tensor, d_losses: Any, wanted: list[bool],
-    parameter_dtype: torch.dtype, *options: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """An op cannot return None, so a gradient that is not wanted is empty."""
-    in_bf16 = parameter_dtype == weight.dtype == torch.bfloat16
-    return (
-        x.new_empty(labels.shape, dtype=torch.float32),
-        x.new_empty(x.shape if wanted[0] else (0,)),
-        x.new_empty(weight.shape if wanted[1] else (0,), dtype=torch.bfloat16 if in_bf16 else torch.float32),
-        x.new_empty(weight.shape[:1] if wanted[2] else (0,), dtype=torch.float32),
-    )
-
-
-_sweep.register_fake(_outputs)
-
-
-def _chunk_rows(rows: int, width: int) -> int:
-    """One chunk, unless three need less memory, although they need a sum as large as `2 * width` rows of logits."""
-    chunks = max(1 if 2 * rows <= 3 * width else 3, -(-rows // MOST_CHUNK_ROWS))
-    return max(-(-rows // (chunks * TILE_ROWS)), 1) * TILE_ROWS
-
-
-def _add_product(
-    launch: Launch, d_logits: Tensor, x: Tensor, total: Tensor, rest: Tensor | None, first: bool, last: bool
-) -> None:
-    """Add a chunk's part to the weight's gradient. Between chunks, `rest` keeps what a bf16 total has rounded away.
-
-    The two are as large as one sum in fp32, but that would need a third tensor to be rounded into.
-    """
-    if rest is not None and not last:
-        launch(kernel("split_weight_gradient" if first else "add_split_weight_gradient"), d_logits, x, total, rest)
-    elif first:
-        launch(kernel("weight_gradient"), d_logits, x, total)
-    else:
-        launch(kernel("add_weight_gradient"), d_logits, x, total, rest)
-
-
-def _check_labels(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
-    """Send the labels to the host. What is returned checks them, and waits for no kernel that is queued meanwhile.
-
-    A CUDA graph cannot wait: there the loss is NaN.
-    """
-    if capturing(labels.device):
-        return lambda: None
-    copy = labels.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
-
-    def finish() -> None:
-        if arrived is not None:
-            arrived.synchronize()
-        wrong = copy[((copy < 0) | (copy >= classes)) & (copy != ignore_index)]
-        if len(wrong):
-            raise IndexError(f"label {wrong[0].item()} is out of range for {classes} classes")
-
-    return finish
+        found: list[Any] = []
+        for first in (0, 3):
+            if not any(wanted[first : first + 3]):
+                found += [None] * 3
+            elif not ctx.early:
+                found += afresh(first, upstream)
+            else:
+                d_x = ops.restore_rows(unit_d_x, places, d_losses.contiguous(), operands[first])
+                if (
+                    through_entropy
+                ):  # a compiled graph passes zeros where it has no gradient, and those rows are skipped
+                    again = d_entropy[:, None] != 0
+                    d_x = torch.where(again, afresh(first, upstream * again)[0], d_x)
+                found += [d_x, None, None]
+        return *[d if needed else None for d, needed in zip(found, wanted, strict=True)], None, None, None, None

@@ -56,3 +56,4 @@ qkv_backward = program_op("qkv_backward", lambda a: [_like(a.hidden), _like(a.hi
 
 column_sums = program_op("column_sums", lambda a: [a.x.new_empty(a.x.shape[-1:], dtype=torch.float32)])
 rescale = program_op("rescale", lambda a: [_like(a.x, a.like.dtype)])
+restore_rows = program_op("restore_rows", lambda a: [_like(a.moved, a.like.dtype)])

@@ -3,10 +3,10 @@
 import torch
 
 
-def results(function, tensors, dtype=None):
+def results(function, tensors, dtype=None, frozen=()):
     """The outputs, and each float tensor's gradient under a fixed random upstream, by name."""
     leaves = {
-        name: t.detach().to(dtype or t.dtype).requires_grad_() if t.is_floating_point() else t
+        name: t.detach().to(dtype or t.dtype).requires_grad_(name not in frozen) if t.is_floating_point() else t
         for name, t in tensors.items()
     }
     outputs = function(**leaves)

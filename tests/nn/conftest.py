@@ -1,6 +1,7 @@
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from triton.runtime.interpreter import InterpreterBuilder
 
 from coda_agent.nn.fusing import parts
 from tests.nn.models import TRACED, as_traced
@@ -16,6 +17,19 @@ def seed():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def multiplied(monkeypatch):
+    """The multiplications of each step of a product that the interpreter runs."""
+    steps, dot = [], InterpreterBuilder.create_dot
+
+    def counted(builder, a, b, *rest):
+        steps.append(a.data.size * b.data.shape[-1])
+        return dot(builder, a, b, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", counted)
+    return steps
 
 
 @pytest.fixture

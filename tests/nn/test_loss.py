@@ -10,6 +10,8 @@ from coda_agent.errors import InputError
 from coda_agent.nn import linear_cross_entropy
 from tests.nn.comparing import assert_as_accurate, assert_same, error, results
 
+OPTIONS = {"soft_cap": 4, "z_loss": 0.1, "temperature": 0.7, "label_smoothing": 0.2}
+
 
 def draw(rows=(3, 7), width=24, classes=131, dtype=torch.float32, device="cpu", ignore_index=-100):
     labels = torch.randint(classes, rows, device=device)
@@ -18,19 +20,24 @@ def draw(rows=(3, 7), width=24, classes=131, dtype=torch.float32, device="cpu", 
     return {"x": x.to(dtype), "weight": weight.to(dtype), "labels": labels}
 
 
-def plain(x, weight, labels, bias=None, ignore_index=-100, reduction="mean", soft_cap=None, z_loss=0.0):
+def plain_logits(x, weight, bias=None, temperature=1.0, soft_cap=None):
     logits = F.linear(x, weight, bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if soft_cap:
-        logits = soft_cap * torch.tanh(logits / soft_cap)
-    counted = labels != ignore_index
-    losses = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), ignore_index=ignore_index, reduction="none")
+    return (soft_cap * torch.tanh(logits / soft_cap) if soft_cap else logits) / temperature
+
+
+def plain(
+    x, weight, labels, bias=None, ignore_index=-100, reduction="mean", z_loss=0.0, label_smoothing=0.0, **shaping
+):
+    logits, counted = plain_logits(x, weight, bias, **shaping), labels != ignore_index
+    options = {"ignore_index": ignore_index, "reduction": "none", "label_smoothing": label_smoothing}
+    losses = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
     losses = losses.view(labels.shape) + z_loss * logits.logsumexp(-1) ** 2 * counted
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counted.sum()}[reduction]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("options", [{}, {"soft_cap": 4, "z_loss": 0.1, "ignore_index": 2}], ids=["plain", "options"])
+@pytest.mark.parametrize("options", [{}, OPTIONS | {"ignore_index": 2}], ids=["plain", "options"])
 def test_the_loss_and_its_gradients_match_pytorch_over_uneven_chunks(reduction, options):
     tensors = draw(ignore_index=options.get("ignore_index", -100)) | ({"bias": torch.randn(131)} if options else {})
     ours = results(partial(linear_cross_entropy, reduction=reduction, chunk_rows=8, **options), tensors)
@@ -88,7 +95,7 @@ def test_the_default_chunks_cover_every_row():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"soft_cap": 5.0, "z_loss": 0.01}], ids=["plain", "options"])
+@pytest.mark.parametrize("options", [{}, OPTIONS], ids=["plain", "options"])
 def test_errors_over_many_ragged_tiles_are_no_larger_than_pytorchs(options):
     assert_accurate(draw((1000,), 264, 3001, torch.bfloat16, "cuda"), chunk_rows=384, **options)
 
@@ -119,9 +126,31 @@ def test_ignored_labels_count_for_nothing(device):
     assert linear_cross_entropy(**tensors).item() == pytest.approx(1.6094, abs=1e-4)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    "kept", [[11], [0, 5, 6, 11], [1, 2, 3, 7, 9]], ids=["one", "a whole chunk", "a chunk and one"]
+)
+def test_ignored_rows_reach_no_gradient_even_if_they_are_nan(kept, reduction):
+    tensors = draw((12,), width=8, classes=20, dtype=torch.bfloat16) | {"bias": torch.randn(20).bfloat16()}
+    counted = torch.isin(torch.arange(12), torch.tensor(kept))
+    tensors["labels"] = torch.arange(12).where(counted, -100)
+    poisoned = tensors | {"x": tensors["x"].where(counted[:, None], math.nan)}
+    ours = results(partial(linear_cross_entropy, reduction=reduction, chunk_rows=4), poisoned)
+    assert_same(ours, results(partial(plain, reduction=reduction), tensors, torch.float64), tolerance=2e-2)
+    assert not ours["d_x"][~counted].any()
+
+
+@pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("none", 4)])
+def test_only_the_rows_that_count_are_multiplied(reduction, products, multiplied):
+    tensors = draw((512,), width=64, classes=128)
+    tensors["labels"] = torch.arange(512).floor_divide(4).where(torch.arange(512) % 4 == 1, -100)
+    results(partial(linear_cross_entropy, reduction=reduction, chunk_rows=512), tensors)
+    assert sum(multiplied) == products * 128 * 64 * 128
+
+
 @pytest.mark.parametrize("rows", [4, 0])
 def test_with_no_label_to_count_the_mean_is_nan_and_its_gradients_are_zero(rows):
-    found = results(linear_cross_entropy, draw((rows,)) | {"labels": torch.full((rows,), -100)})
+    found = results(partial(linear_cross_entropy, chunk_rows=2), draw((rows,)) | {"labels": torch.full((rows,), -100)})
     assert found["output 0"].isnan()
     assert not found["d_x"].any() and not found["d_weight"].any()
 
@@ -218,6 +247,11 @@ def test_the_loss_compiles_whole_with_dynamic_sizes(reduction):
         ({"bias": torch.zeros(1)}, "131 classes"),
         ({"soft_cap": 0.0}, "must be positive"),
         ({"chunk_rows": 0}, "must be positive"),
+        ({"temperature": 0.0}, "`temperature` must be a positive number"),
+        ({"temperature": torch.tensor(2.0)}, "`temperature` must be a positive number"),
+        ({"label_smoothing": 1.5}, "from 0 to 1"),
+        ({"weight": torch.zeros(0, 24)}, "no classes"),
+        ({"weight": torch.zeros(131, 24, device="meta")}, "one device"),
         ({"x": torch.zeros(3, 7, 24, dtype=torch.bfloat16)}, "share one floating dtype"),
     ],
 )

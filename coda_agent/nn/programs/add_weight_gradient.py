@@ -1,4 +1,4 @@
-def kernel(d_out, x, total, rest):
-    with gemm(d_out.T, x) as acc:
-        accumulate(acc + tile(rest), into=total)
+def kernel(d_out, x, total, rest, live, classes):
+    with gemm(d_out.T, x, live_k=live, live_rows=classes) as acc:
+        store(acc + where(live > x.shape[0], tile(rest) + tile(total), 0.0), into=total)
     return total

@@ -1,4 +1,4 @@
-def kernel(d_out, x, total, rest):
-    with gemm(d_out.T, x) as acc:
+def kernel(d_out, x, total, rest, live, classes):
+    with gemm(d_out.T, x, live_k=live, live_rows=classes) as acc:
         store_split(acc, total, rest)
     return total, rest

@@ -1,2 +1,0 @@
-def capped(z, scale, cap):
-    return z, 1.0
