@@ -14,6 +14,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherPass, register_graph_pattern
 from torch._inductor.virtualized import V
 
+from coda_agent.graph.backend.adapters import join_adapters
 from coda_agent.graph.backend.donating import compiler_settings
 from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, read_seeds_in_place, seed_dropouts
 from coda_agent.graph.backend.patches import multiply_patches
@@ -59,6 +60,7 @@ def compile_with(
             return (finish or _finish)(graph, inputs, **keywords)
 
     multiply_patches(graph_module)
+    join_adapters(graph_module)
     patches = SETTINGS | _patches(example_inputs, settings, finish)
     with config.patch(patches):
         decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in WHOLE}

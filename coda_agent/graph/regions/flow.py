@@ -12,6 +12,7 @@ from coda_agent.graph.regions.kinds import (
     keeps_its_turn,
     kind_of,
     mutates,
+    operands,
     symbols_given,
     tensors_of,
 )
@@ -55,6 +56,9 @@ class Flow:
                 for each in self.inputs[node]:
                     self.users[each].append(node)
         self.position = {node: at for at, node in enumerate(self.inputs)}
+
+    def left(self, product: fx.Node) -> fx.Node:
+        return self.source[operands(product)[0]]
 
     def is_barrier(self, node: fx.Node) -> bool:
         """Whether it needs its inputs in memory."""

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from coda_agent.graph.regions.adapters import Adapters
 from coda_agent.graph.regions.flow import Flow
-from coda_agent.graph.regions.kinds import Kind, memory_order, operands
+from coda_agent.graph.regions.kinds import Kind, sums_over_tokens
 
-MAX_PRODUCTS, MAX_NODES = 6, 160  # in a group; the search takes too long on more
+MAX_PRODUCTS, MAX_NODES = 6, 160  # in a group, without adapters' products; the search takes too long on more
 _NEAR = 2  # the most stages by which a product is put off, and the most other products between two siblings
 
 Rank = tuple[int, int, int]
@@ -35,13 +36,17 @@ class Groups:
 
     def __init__(self, flow: Flow, apart: Set[fx.Node]) -> None:
         self.flow, self.stage, self.owner = flow, dict[fx.Node, int](), dict[fx.Node, Group]()
+        self.adapters = Adapters(flow, apart)
         floor = highest = epoch = 0
         for node in flow.inputs:
             if flow.epoch[node] > epoch:
                 floor, epoch = highest + _NEAR + 1, flow.epoch[node]
             self._add(node, floor)
             highest = max(highest, self.stage[node])
-        products = [node for node in flow.inputs if flow.kinds[node] is Kind.PRODUCT]
+        for gradient, first in self.adapters.beside.items():
+            if self.stage[gradient] == self.stage[first]:
+                self._merge([self.owner[first], self.owner[gradient]])
+        products = self._without_adapters(node for node in flow.inputs if flow.kinds[node] is Kind.PRODUCT)
         for at, product in enumerate(products):
             for earlier in products[max(at - _NEAR - 1, 0) : at]:
                 if product not in apart and self._are_siblings(earlier, product):
@@ -57,6 +62,9 @@ class Groups:
         stage[node] = max([floor, *(stage[each] for each in inputs)]) + (flow.is_barrier(node) and bool(inputs))
         if flow.kinds[node] is Kind.PRODUCT:
             self.owner[node] = Group([node], {node})
+            stage[node] += node in self.adapters.waiting
+        if node in self.adapters.after:
+            self._join_adapter(node, floor)
         if flow.is_barrier(node):
             return
         for each in inputs:
@@ -72,6 +80,21 @@ class Groups:
         else:
             stage[node] += 1
 
+    def _join_adapter(self, product: fx.Node, floor: int) -> None:
+        """A narrow operand costs it no stage, so an adapter is in the stage of the product that it adds to."""
+        low, stage = self.flow.left(product), self.stage
+        others = [stage[each] + 1 for each in self.flow.inputs[product] if each is not low]
+        in_time = low in self.owner and stage[low] >= max([floor, *others])
+        if in_time and self._merge([self.owner[low], self.owner[product]]):
+            stage[product] = stage[low]
+
+    def _without_adapters(self, products: Iterable[fx.Node]) -> list[fx.Node]:
+        return [product for product in products if product not in self.adapters.products]
+
+    def wide(self, group: Group) -> list[fx.Node]:
+        """The products whose tiles its epilogues work on."""
+        return self._without_adapters(group.products) or [max(group.products, key=self.flow.size.__getitem__)]
+
     def _put_off(self, node: fx.Node, user: fx.Node) -> None:
         """A product that serves a slightly later node alone waits for that, as a layer's does for its adapter's."""
         flow, group = self.flow, self.owner.get(node)
@@ -83,7 +106,7 @@ class Groups:
     def _merge(self, groups: Iterable[Group]) -> Group | None:
         first, *others = groups = list(dict.fromkeys(groups))
         if (
-            sum(len(each.products) for each in groups) > MAX_PRODUCTS
+            sum(len(self._without_adapters(each.products)) for each in groups) > MAX_PRODUCTS
             or sum(len(each.nodes) for each in groups) >= MAX_NODES
         ):
             return None
@@ -93,16 +116,13 @@ class Groups:
             self.owner |= dict.fromkeys(other.nodes, first)
         return first
 
-    def left(self, product: fx.Node) -> fx.Node:
-        return self.flow.source[operands(product)[0]]
-
     def _are_siblings(self, a: fx.Node, b: fx.Node) -> bool:
-        alike = self.left(a) is self.left(b) and self.stage[a] == self.stage[b]
+        alike = self.flow.left(a) is self.flow.left(b) and self.stage[a] == self.stage[b]
         return alike and not (sums_over_tokens(a) or sums_over_tokens(b))
 
     def _norm_before(self, group: Group, deadlines: dict[fx.Node, Rank]) -> Group | None:
         """The group whose norm only these products read. In one region, the norm's scale can move past them."""
-        flow, operand = self.flow, self.left(group.products[0])
+        flow, operand = self.flow, self.flow.left(self.wide(group)[0])
         before = self.owner.get(operand)
         if not before or before.is_chain or not set(flow.users[operand]) <= set(group.products):
             return None
@@ -136,8 +156,3 @@ class Groups:
             rank = never if node.op == "output" else self.fixed_rank(node)
             found[node] = rank or min(map(found.__getitem__, self.flow.users[node]), default=never)
         return found
-
-
-def sums_over_tokens(product: fx.Node) -> bool:
-    """As a weight's gradient does, whose left operand is a transposed view."""
-    return memory_order(operands(product)[0].meta["val"]) == [1, 0]

@@ -7,8 +7,8 @@ from typing import Any
 import networkx  # type: ignore[import-untyped]  # which PyTorch requires
 from torch import fx
 
-from coda_agent.graph.regions.grouping import MAX_NODES, Group, Groups, Rank, sums_over_tokens
-from coda_agent.graph.regions.kinds import CASTS, FILLS, Kind, name_of, operands, tensors_of
+from coda_agent.graph.regions.grouping import MAX_NODES, Group, Groups, Rank
+from coda_agent.graph.regions.kinds import CASTS, FILLS, Kind, name_of, operands, sums_over_tokens, tensors_of
 
 _CHEAP = {*CASTS, *FILLS, "add", "sub", "mul", "div", "neg"}  # to redo for each tile that reads a vector
 
@@ -51,7 +51,7 @@ class _Growth:
 
     def _least_tile(self, group: Group) -> int:
         """Anything smaller than this is a vector or a table to the group."""
-        return min(self.flow.size[node] for each in group.products for node in (each, self.groups.left(each)))
+        return min(self.flow.size[node] for each in self.groups.wide(group) for node in (each, self.flow.left(each)))
 
     def take_prologue(self, group: Group) -> None:
         """What makes a left operand, if some of that is reduced: a block takes rows' and columns' sums in one pass."""
@@ -64,7 +64,7 @@ class _Growth:
                 found.add(node)
                 pending += flow.inputs[node]
         tiles = [node for node in found if flow.size[node] >= least]
-        lefts = [self.groups.left(product) for product in group.products if not sums_over_tokens(product)]
+        lefts = [flow.left(product) for product in group.products if not sums_over_tokens(product)]
         whole = (node for node in (*tiles, *lefts) if name_of(node) != "cat")  # it is stored in parts, and summed later
         sums = (user for node in whole for user in flow.users[node] if flow.kinds[user] is Kind.REDUCTION)
         found.update(user for user in sums if self._can_move(user, group) and len(flow.inputs[user]) == 1)

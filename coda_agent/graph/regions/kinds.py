@@ -96,6 +96,11 @@ def operands(product: fx.Node) -> tuple[fx.Node, fx.Node]:
     return left, right
 
 
+def sums_over_tokens(product: fx.Node) -> bool:
+    """As a weight's gradient does, whose left operand is a transposed view."""
+    return memory_order(operands(product)[0].meta["val"]) == [1, 0]
+
+
 def symbols_given(graph: fx.Graph) -> dict[sympy.Expr, tuple[fx.Node, int | None]]:
     """The symbolic sizes that the graph's inputs give, each with an input and, of a tensor, the dimension."""
     given: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}

@@ -1,11 +1,13 @@
 """Rules that move work into, past and out of matrix products."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 import torch
 
 from coda_agent.graph.algebra import (
+    Operand,
     addends,
     apply,
     concat,
@@ -96,19 +98,56 @@ def _is_by_token(node: Product, left: Node) -> bool:
     return isinstance(left, View) and left.base.size * choices == left.size
 
 
+def scale_the_narrower(node: Node) -> Node | None:
+    """`a @ (r * x * g) = ((a * r.T) @ x) * g` for one r a row of x, where `a` is narrow and has yet to be stored.
+
+    An adapter's gradient then reads a norm's input, and its output need not be written.
+    """
+    if not isinstance(node, Product) or not _is_single(node) or node.batch > 1 or node.dtype == torch.float16:
+        return None
+    left, right = node.args
+    rows, inner, width = node.rows, node.inner(left), node.columns
+    if right.depth or not left.depth or rows >= width:
+        return None
+    by_row, *more = separated(right, spreading((inner, width), (True, False)), lambda value: True)
+    by_column, *others = separated(by_row.body, spreading((inner, width), (False, True)), lambda value: True)
+    x = unviewed(by_column.body)
+    if more or others or not isinstance(x, Input) or x.dtype != node.dtype or x.size != right.size:
+        return None
+    scaled = apply("mul", left, view(by_row.scale, spreading((rows, inner), (False, True))))
+    gain = view(by_column.scale, spreading((rows, width), (False, True)))
+    return apply("mul", _like(node, scaled, by_column.body), gain)
+
+
 def join_sums(node: Node) -> Node | None:
     """Products that are added share one accumulator. A number that scales one moves to its stored operand."""
     if not isinstance(node, Map) or node.op != "add":
         return None
     terms = list(islice(addends(node), MAX_TERMS + 1))
-    products = {addend: found for addend in terms if (found := _as_product(addend))}
-    if len(products) < 2 or len(set(terms)) < len(terms) or len(terms) > MAX_TERMS:
+    if len(set(terms)) < len(terms) or len(terms) > MAX_TERMS:
+        return None
+    return _joined(terms, {addend: _as_product(addend) for addend in terms}) or _joined_under_a_scale(terms)
+
+
+def _joined_under_a_scale(terms: Sequence[Node]) -> Node | None:
+    """`(a @ b) * r + (c @ d) * r`, which is what a deferred norm leaves of a layer and its adapter."""
+    scaled = {addend: addend.args for addend in terms if isinstance(addend, Map) and addend.op == "mul"}
+    for scale in dict.fromkeys(scale for _, scale in scaled.values() if is_broadcast(scale)):
+        products = {addend: _as_product(body) for addend, (body, factor) in scaled.items() if factor is scale}
+        if total := _joined(terms, products, scale):
+            return total
+    return None
+
+
+def _joined(terms: Sequence[Node], candidates: Mapping[Node, Product | None], scale: Operand = 1) -> Node | None:
+    products = {addend: found for addend, found in candidates.items() if found}
+    if len(products) < 2:
         return None
     first, *others = products.values()
     if any((p.batch, p.rows, p.dtype, p.ids) != (first.batch, first.rows, first.dtype, first.ids) for p in others):
         return None
     total = _like(first, *(arg for found in products.values() for arg in found.args))
-    return fold("add", [total, *(addend for addend in terms if addend not in products)])
+    return fold("add", [apply("mul", total, scale), *(addend for addend in terms if addend not in products)])
 
 
 def _as_product(node: Node) -> Product | None:

@@ -4,7 +4,7 @@ from itertools import islice, pairwise
 
 from coda_agent.graph.algebra import addends, concat, fold, rewrite, sunk, view
 from coda_agent.graph.layout import Layout, columns, compose, dense, inverse, places, strided
-from coda_agent.graph.nodes import Concat, Graph, Map, Narrow, Node, View, is_number, rows_of, unviewed
+from coda_agent.graph.nodes import Concat, Graph, Map, Narrow, Node, Product, View, is_number, rows_of, unviewed
 
 _MOST_SLICES = 16
 
@@ -32,7 +32,7 @@ def slice_products(graph: Graph, is_narrow: Narrow) -> Graph:
         assert isinstance(node, View)
         wide, rest = _cover(node, is_narrow)
         if wide == dense(node.base.size) and node.size == node.base.size:
-            return sunk(node.base, node.layout) if node not in returned else None
+            return sunk(node.base, node.layout) if node not in returned and node.base not in operands else None
         return view(sunk(node.base, wide), rest)
 
     # Where a product is returned whole as well, it is stored from the same parts.
@@ -43,6 +43,8 @@ def slice_products(graph: Graph, is_narrow: Narrow) -> Graph:
             width, stop = node.base.size // rows, wide.offset + wide.size // rows
             if wide.size < node.base.size and stop <= width and wide == columns(rows, width, wide.offset, stop):
                 cuts.setdefault(node.base, {0, width}).update((wide.offset, stop))
+    # A product reads either order from memory, so what one reads as it is need not be computed again, transposed.
+    operands = {arg for node in graph.nodes if isinstance(node, Product) for arg in node.args}
     returned = [output.node for output in graph.outputs]
     whole = (_in_parts(node, rows_of(node), sorted(cuts[node])) if node in cuts else node for node in returned)
     return rewrite(graph.returning(whole), rule)

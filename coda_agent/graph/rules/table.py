@@ -47,6 +47,8 @@ RULES = (
     Rule(_at_each_node(statistics.reduce_early), optional=True, moves_rounding=True),
     # (x @ w)[:, s] = x @ w[:, s], and (x @ w).T = w.T @ x.T, where a block cannot take that view on chip.
     Rule(slice_products, optional=True),
+    # a @ (r * x) = (a * r.T) @ x, where r has one value a row, x is an input, and a is narrow and comes from a product.
+    Rule(_at_each_node(products.scale_the_narrower), optional=True, moves_rounding=True),
     # a @ b + c @ d is one accumulator, where the products have the same rows, dtype and experts.
     Rule(_at_each_node(products.join_sums), optional=True),
     # sum(a @ b) = a @ sum(b), where the sum is over all rows or all columns, and only linear maps lie between.

@@ -128,8 +128,8 @@ def test_a_widened_value_is_passed_on_narrow(unsearched):
 
 def test_an_adapters_product_shares_the_region_of_the_product_that_it_adds_to():
     found, _ = assert_same_results(lambda x, w, a, b: (x @ w + x @ a @ b).relu(), X, W, normal(16, 4), normal(4, 16))
-    (source, *_) = programs(found.places[-1].region)
-    assert source.count("with gemm") == 1
+    ((source, *_),) = (programs(place.region) for place in found.places)
+    assert source.count("with gemm") == 2
     assert source.count(" @ ") == 2
 
 
