@@ -1,4 +1,4 @@
-"""`bench steps`: forward and backward through two layers of eight architectures, beside torch.compile."""
+"""`bench steps`: forward and backward through two layers of an architecture, beside torch.compile."""
 
 import copy
 import math
@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -24,6 +25,7 @@ from coda_agent.bench.first_step import each_layer_compiled
 from coda_agent.bench.lending import lend_while_compiling
 from coda_agent.bench.pool import Blame, Job, run_jobs
 from coda_agent.bench.record import Result
+from coda_agent.bench.training import llama_restored
 from coda_agent.compiler.runtime.lock import DeviceLock
 from coda_agent.compiler.runtime.timer import Run, race
 from coda_agent.compiler.toolchain.cache import cache_dir
@@ -31,7 +33,8 @@ from coda_agent.evaluator.machine import Machine, find_machine
 
 LAYERS, BURST = 2, 0.15
 MOST_ERROR = 1.5  # times eager PyTorch's
-RIVAL = "torch.compile"
+RIVAL, OURS, LIGER = "torch.compile", "nn.fuse", "Liger"
+FLOOR = "torch.compile, with no adapters"  # it computes something else, and so is not checked
 _BYTES_FOR_A_WORKER = 16 * 10**9
 
 
@@ -41,6 +44,22 @@ class Workload:
     model_type: str
     batch: tuple[int, ...]  # the shape of the tokens, or of the images
     settings: Mapping[str, Any]
+    prepare: Callable[[Any], Any] | None = None  # makes the model that every contender gets
+    # The first is the rival.
+    contenders: tuple[str, ...] = (RIVAL, OURS, "torch.compile, whole model", "back end, whole model")
+
+    @property
+    def installed(self) -> tuple[str, ...]:
+        return tuple(name for name in self.contenders if name != LIGER or find_spec("liger_kernel"))
+
+
+def with_lora(model: Any) -> Any:
+    """No adapter starts at zero, or half of the gradients would be zero. The first layer passes a gradient on too."""
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    model.enable_input_require_grads()
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
 def _decoder(width: int, hidden: int, queries: int, keys: int, head: int) -> dict[str, Any]:
@@ -49,6 +68,7 @@ def _decoder(width: int, hidden: int, queries: int, keys: int, head: int) -> dic
     return {"hidden_size": width, "intermediate_size": hidden, "vocab_size": 1024, "pad_token_id": 0} | heads
 
 
+_LORA = with_lora, (RIVAL, OURS, FLOOR, LIGER)
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -60,6 +80,8 @@ WORKLOADS = {
         Workload("gpt2", "gpt2", (16, 1024), {}),
         Workload("bert-base", "bert", (32, 512), {}),
         Workload("vit-base", "vit", (128, 3, 224, 224), {}),
+        Workload("lora-1b", "llama", (4, 2048), _decoder(2048, 8192, 32, 8, 64), *_LORA),
+        Workload("lora-8b", "llama", (2, 2048), _decoder(4096, 14336, 32, 8, 128), *_LORA),
     )
 }
 
@@ -67,18 +89,18 @@ WORKLOADS = {
 class Stepped(Result):
     kernels_us: float
     peak_mib: int
-    error: float  # of its worst output or gradient, over eager PyTorch's
+    error: float | None  # of its worst output or gradient, over eager PyTorch's
 
 
 def measure(names: Sequence[str], machine: Machine, out: Path, seconds: float, report: Callable[[str], None]) -> Tables:
     start, late = time.monotonic(), Result(status="failed", note="the time limit came first")
-    found = {name: dict.fromkeys(CONTENDERS, late) for name in names}
-    jobs = [Job(WORKLOADS[name], tuple(CONTENDERS)) for name in found]
+    found = {name: dict.fromkeys(WORKLOADS[name].installed, late) for name in names}
+    jobs = [Job(WORKLOADS[name], WORKLOADS[name].installed) for name in found]
     room = torch.cuda.get_device_properties(machine.device).total_memory // _BYTES_FOR_A_WORKER
     workers = max(1, min(cores(), room, len(jobs)))
     share_compilers(cores() // workers)
     for workload, results in run_jobs(jobs, _in_worker, workers, out / "workers.log", start + seconds):
-        found[workload.name] = results
+        found[workload.name] |= results  # in the order of its contenders
         times = ", ".join(f"{name} {result.us or result.note}" for name, result in results.items())
         report(f"[{time.monotonic() - start:.0f} s] {workload.name}: {times}")
     return tabulate(found)
@@ -89,7 +111,8 @@ def tabulate(found: Mapping[str, Mapping[str, Result]]) -> Tables:
     steps, summary, untimed = tables.values()
     speedups: dict[str, dict[str, float]] = {}
     for workload, results in found.items():
-        rival = results[RIVAL].us
+        first = next(iter(results))
+        rival = results[first].us
         for name, result in results.items():
             row: Row = {"workload": workload, "contender": name}
             if not (isinstance(result, Stepped) and result.us):
@@ -98,7 +121,7 @@ def tabulate(found: Mapping[str, Mapping[str, Result]]) -> Tables:
             row |= {"ms": result.us / 1e3, "speed-up": rival and rival / result.us}
             row |= {"kernels' ms": result.kernels_us / 1e3, "peak MiB": result.peak_mib}
             steps.append(row | {"error over eager's": result.error})
-            if rival and name != RIVAL:
+            if rival and name != first:
                 speedups.setdefault(name, {})[workload] = rival / result.us
     for name, each in speedups.items():
         mean, worst = geometric_mean(each.values()), min(each, key=each.__getitem__)
@@ -128,7 +151,9 @@ def race_workload(job: Job[Workload], blame: Blame, machine: Machine) -> dict[st
     return results
 
 
-def _checked_steps(job: Job[Workload], blame: Blame, machine: Machine) -> tuple[dict[str, Run], dict[str, float]]:
+def _checked_steps(
+    job: Job[Workload], blame: Blame, machine: Machine
+) -> tuple[dict[str, Run], dict[str, float | None]]:
     """It has the GPU alone for the references. Whoever tunes takes the lock itself."""
     with machine.lock.exclusive():
         model, batch, upstream = _drawn(job.case, machine.device)
@@ -136,14 +161,16 @@ def _checked_steps(job: Job[Workload], blame: Blame, machine: Machine) -> tuple[
         exact = _results(wide, batch.float() if batch.is_floating_point() else batch, upstream.float())
         eager = _errors(_results(model, batch, upstream), exact)
         del wide
-    steps, errors = dict[str, Run](), {}
+    steps, errors = dict[str, Run](), dict[str, float | None]()
     for name in (name for name in job.contenders if name not in job.settled):
         blame(name)
         print(f"{time.strftime('%X')} {job.case.name}: compiling {name}", flush=True)  # to the workers' log
         contender = CONTENDERS[name](sharing_parameters(model))
         with torch.autograd.set_multithreading_enabled(False):  # only this thread can lend the lock
-            ratios = _errors(_results(contender, batch, upstream), exact) / eager
-        if not (error := ratios.max().item()) <= MOST_ERROR:
+            found = _results(contender, batch, upstream)
+        error = None if name == FLOOR else (_errors(found, exact) / eager).max().item()
+        del found
+        if error is not None and not error <= MOST_ERROR:
             raise Wrong(f"an output or a gradient has {error:.2f} times the error of eager PyTorch's")
         steps[name], errors[name] = partial(_step, contender, batch, upstream), error
     blame(None)
@@ -156,6 +183,7 @@ def _drawn(workload: Workload, device: torch.device) -> tuple[Any, Tensor, Tenso
     with device, torch.no_grad():
         model = AutoModel.from_config(config, dtype=torch.bfloat16).train()
         tokens = model.main_input_name == "input_ids"
+        model = workload.prepare(model) if workload.prepare else model
         batch = torch.randint(1, 1024, workload.batch) if tokens else torch.randn(workload.batch).bfloat16()
         return model, batch, torch.randn_like(model(batch).last_hidden_state)
 
@@ -163,7 +191,8 @@ def _drawn(workload: Workload, device: torch.device) -> tuple[Any, Tensor, Tenso
 def _results(model: Any, batch: Tensor, upstream: Tensor) -> list[Tensor]:
     """A compiled model gives zeros for a parameter that is not used, where a plain one gives no gradient."""
     (hidden := model(batch).last_hidden_state).backward(upstream)
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    trained = [each for each in model.parameters() if each.requires_grad]
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
     model.zero_grad()
     return [hidden.detach(), *gradients]
 
@@ -201,9 +230,19 @@ def _fused(model: Any) -> Any:
     return model
 
 
+def _liger(model: Any) -> Any:
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    with llama_restored():
+        apply_liger_kernel_to_llama(model=model.get_base_model(), rope=False, fused_linear_cross_entropy=False)
+    return model
+
+
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     RIVAL: each_layer_compiled,
-    "nn.fuse": _fused,
+    OURS: _fused,
+    FLOOR: lambda model: each_layer_compiled(model.unload()),
+    LIGER: _liger,
     "torch.compile, whole model": partial(torch.compile, dynamic=False),
     "back end, whole model": partial(torch.compile, backend="coda", dynamic=False),
 }

@@ -144,12 +144,12 @@ def _compiled(model: Any) -> Loss:
 def _liger(model: Any) -> Loss:
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-    with _llama_restored():
+    with llama_restored():
         apply_liger_kernel_to_llama(model=model)
         rope = modeling_llama.apply_rotary_pos_emb
 
     def loss(tokens: Tensor) -> Tensor:
-        with _llama_restored():
+        with llama_restored():
             modeling_llama.apply_rotary_pos_emb = rope
             return model(tokens, labels=tokens).loss
 
@@ -157,7 +157,7 @@ def _liger(model: Any) -> Loss:
 
 
 @contextmanager
-def _llama_restored() -> Iterator[None]:
+def llama_restored() -> Iterator[None]:
     """Liger patches the module of transformers that the other contenders use too."""
     before = dict(vars(modeling_llama))
     try:

@@ -24,8 +24,9 @@ def race(monkeypatch):
     monkeypatch.setattr(steps, "peak_mib", lambda step: 7)
     machine = replace(find_machine("cpu"), clock=HostClock(torch.device("cpu")))
 
-    def run(workload, ours):
-        monkeypatch.setattr(steps, "CONTENDERS", {steps.RIVAL: lambda model: model, "ours": ours})
+    def run(workload, ours, others=()):
+        contenders = {steps.RIVAL: lambda model: model, "ours": ours}
+        monkeypatch.setattr(steps, "CONTENDERS", contenders | {name: steps.CONTENDERS[name] for name in others})
         return steps.race_workload(Job(workload, tuple(steps.CONTENDERS)), lambda name: None, machine)
 
     return run
@@ -47,6 +48,18 @@ def test_a_contender_with_a_wrong_gradient_is_not_timed(race):
 
     with pytest.raises(Wrong, match="times the error of eager"):
         race(TEXT, wrong)
+
+
+def test_with_adapters_only_those_train_and_the_floor_has_none(race, monkeypatch):
+    def note(model):
+        trained.append({name.split(".")[-3] for name, each in model.named_parameters() if each.requires_grad})
+        return model
+
+    trained = []
+    monkeypatch.setattr(steps, "each_layer_compiled", note)
+    results = race(replace(TEXT, prepare=steps.with_lora), note, [steps.FLOOR])
+    assert trained == [{"lora_A", "lora_B"}, set()]
+    assert [result.error for result in results.values()] == [1, 1, None]
 
 
 def test_kernels_that_overlap_count_once():

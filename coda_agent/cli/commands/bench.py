@@ -204,17 +204,22 @@ def training(out: Out = _OUT, json: JsonFlag = False) -> None:
 
 @bench.command()
 def steps(
-    workloads: Annotated[list[str] | None, typer.Argument(metavar="[WORKLOAD]...", help="By default all.")] = None,
+    workloads: Annotated[
+        list[str] | None, typer.Argument(metavar="[WORKLOAD]...", help="By default those with no adapters.")
+    ] = None,
     seconds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this long.")] = None,
     out: Out = _OUT,
     json: JsonFlag = False,
 ) -> None:
-    """Time forward and backward passes of eight architectures beside torch.compile. Needs the hf extra."""
+    """Time forward and backward passes, with or without LoRA, beside torch.compile. Needs the hf extra."""
     _require_transformers("steps")
     from coda_agent.bench.cases import require_known
     from coda_agent.bench.steps import WORKLOADS, measure
 
-    require_known("workload", names := workloads or list(WORKLOADS), list(WORKLOADS))
+    names = workloads or [name for name, each in WORKLOADS.items() if not each.prepare]
+    require_known("workload", names, list(WORKLOADS))
+    if any(WORKLOADS[name].prepare for name in names) and not find_spec("peft"):
+        raise InputError("a workload with adapters needs peft: pip install peft")
 
     def tables(machine: "Machine") -> dict[str, Any]:
         return {"tables": measure(names, machine, out, seconds or math.inf, warn)}
@@ -235,7 +240,8 @@ def first_step(
     from coda_agent.bench.first_step import case_of, measure
     from coda_agent.bench.steps import WORKLOADS
 
-    require_known("workload", [workload], [name for name, each in WORKLOADS.items() if "head_dim" in each.settings])
+    decoders = [name for name, each in WORKLOADS.items() if "head_dim" in each.settings and not each.prepare]
+    require_known("workload", [workload], decoders)
 
     def tables(machine: "Machine") -> dict[str, Any]:
         case = case_of(WORKLOADS[workload].model_type, WORKLOADS[workload].settings, layers, machine.device)
