@@ -18,6 +18,7 @@ from coda_agent.primitives.lanes import ceil_div, padded
 # Each chunk reads and writes the weight's gradient. Over this many rows, the product hides that.
 MOST_CHUNK_ROWS = 4096
 MOST_CHUNK_CLASSES = 64 * 132  # its tiles then come in whole rounds for Hopper's 132 multiprocessors
+MOST_EXPONENT = 50  # of e, either way. The range of bf16 ends at 87, and sums and small probabilities need the rest
 TILE_ROWS = 128
 ROW_ALIGNMENT = 64  # in logits: their rows start on cache lines, whatever the vocabulary
 
@@ -59,21 +60,27 @@ class _Loss:
             self.settings += smoothing, smoothing / self.classes, options.z_loss
         self.chunk_rows = options.chunk_rows or _chunk_rows(*self.heads[0].x.shape)
 
-    def program(self, suffix: str, **choices: str) -> Kernel:
+    @property
+    def stores_exponentials(self) -> bool:
+        """A weight's gradient sums over rows, so it cannot wait for their factors. Smoothing is no such factor."""
+        frozen = len(self.heads) == 1 and [*self.wanted] == [True, False, False]
+        return frozen and not self.options.label_smoothing
+
+    def program(self, name: str, **choices: str) -> Kernel:
         options = self.options
         capped = "soft_cap" if options.soft_cap is not None else "no_cap" if options.scale == 1 else "scaled"
-        return kernel("logits", self.name + suffix, capped=capped, **choices)
+        return kernel("logits", name, capped=capped, **choices)
 
-    def statistics(self, columns: Sequence[str], stored: bool) -> Kernel:
+    def statistics(self, columns: Sequence[str]) -> Kernel:
         returns = ", ".join(["smoothed" if self.options.label_smoothing else "loss", *columns[1:]])
-        keep, keep_pair = ("stored", "stored_pair") if stored else ("not_stored", "pair_not_stored")
-        return self.program("", returns=returns, keep=keep, keep_pair=keep_pair)
+        keep, keep_pair = ("stored", "stored_pair") if any(self.wanted) else ("not_stored", "pair_not_stored")
+        keep = "stored_exponentials" if self.stores_exponentials else keep
+        return self.program(self.name, returns=returns, keep=keep, keep_pair=keep_pair)
 
     def gradient(self, suffix: str, upstream: Tensor) -> Kernel:
         entropy = "with_entropy" if upstream.shape[1] == 2 else "no_entropy"
-        return self.program(
-            suffix, entropys_part=entropy, kl_gradient=("students_gradient", "teachers_gradient")[self.side]
-        )
+        whose = "teachers_gradient" if self.side else "students_gradient"
+        return self.program(self.name + suffix, entropys_part=entropy, kl_gradient=whose)
 
     def scratch(self, rows: int, classes: int) -> Tensor:
         return self.head.x.new_empty(rows, ceil_div(classes, ROW_ALIGNMENT) * ROW_ALIGNMENT)
@@ -102,29 +109,31 @@ def by_rows(
 
     The input's gradient has its rows at their places. With no `share` it is left in fp32, to be scaled row by row.
     """
-    loss, stored = _Loss(operands, wanted, options), any(wanted)
-    statistics, _, d_x, d_weight, d_bias = _rows_outputs(
-        operands, labels, share, extras, wanted, parameter_dtype, options
-    )
+    outputs = _rows_outputs(operands, labels, share, extras, wanted, parameter_dtype, options)
+    loss, (statistics, _, d_x, d_weight, d_bias) = _Loss(operands, wanted, options), outputs
     order, places, count = _to_front(labels != options.ignore_index)
     labels, step = labels[order], loss.chunk_rows
     d_bias.zero_()
     if not loss.rows:
         d_weight.zero_()
     rest = torch.empty_like(d_weight) if d_weight.dtype == torch.bfloat16 and loss.rows > step else None
-    scratches = [loss.scratch(min(loss.rows, step), loss.classes) if stored else None for _ in loss.heads]
+    scratches = [loss.scratch(min(loss.rows, step), loss.classes) for _ in loss.heads if any(wanted)]
     shares = (statistics.new_ones(()) if share is None else share).expand(loss.rows, 1)
-    program = loss.statistics(columns_of(len(loss.heads) == 2, extras.split()), stored)
+    program = loss.statistics(columns_of(len(loss.heads) == 2, extras.split()))
     for start in reversed(range(0, loss.rows, step)):
         rows, live = slice(start, start + step), count - start
         heads = [head._replace(x=head.x.index_select(0, order[rows])) for head in loss.heads]
-        logits = [None if each is None else each[: len(heads[0].x), : loss.classes] for each in scratches]
-        found = launch(program, *sum(heads, ()), *logits, labels[rows], live, *loss.settings)
-        torch.stack(found, 1, out=statistics[rows])
-        if not stored:
+        x, weight, _ = heads[loss.side]
+        logits = [scratch[: len(x), : loss.classes] for scratch in scratches]
+        given = labels[rows], statistics[rows], shares[rows], live
+        if loss.stores_exponentials:
+            _frozen_chunk(launch, loss, program, heads[0], logits[0], d_x[rows], *given)
             continue
-        given = labels[rows], statistics[rows], shares[rows], live, *loss.settings
-        d_logits, (x, weight, _) = launch(loss.gradient("_of_stored", shares), *logits, *given), heads[loss.side]
+        found = launch(program, *sum(heads, ()), *[*logits, None, None][:2], labels[rows], live, *loss.settings)
+        torch.stack(found, 1, out=statistics[rows])
+        if not logits:
+            continue
+        d_logits = launch(loss.gradient("_of_stored", shares), *logits, *given, *loss.settings)
         if loss.wanted[0]:
             launch(kernel("input_gradient"), d_logits, weight, d_x[rows], live)
         if loss.wanted[1]:
@@ -132,6 +141,25 @@ def by_rows(
         if loss.wanted[2]:
             d_bias += launch(kernel("bias_gradient"), d_logits, live)
     return [torch.where(places[:, None] < 0, 0.0, statistics[places]), places, d_x, d_weight, d_bias]
+
+
+def _frozen_chunk(
+    launch: Launch, loss: _Loss, program: Kernel, head: Head, scratch: Tensor, d_x: Tensor,
+    labels: Tensor, statistics: Tensor, shares: Tensor, live: Tensor,
+) -> None:  # fmt: skip
+    """The statistics and the input's gradient, in two products with no pass between them.
+
+    The first stores `exp(logits - origin)`, and the second normalizes each row. Any origin near the largest logit keeps
+    those in range, and the label's logit nearly always is. Where it was not, the first product runs again.
+    """
+    origin = launch(loss.program("labels_logit"), head.x, head.weight, labels, *loss.settings[:2])
+    torch.stack(launch(program, *head, scratch, origin, labels, live, *loss.settings), 1, out=statistics)
+    top, counted = statistics[:, 1], torch.arange(len(labels), device=labels.device) < live
+    again = (((top - origin).abs() > MOST_EXPONENT) & counted).any()
+    origin = torch.where(again, top, origin)
+    launch(program, *head, scratch, origin, labels, live * again, *loss.settings)
+    given = origin, labels, statistics, shares, live, *loss.settings[:2]
+    launch(kernel("input_gradient_of_exponentials"), scratch, head.weight, d_x, *given)
 
 
 def _rows_outputs(

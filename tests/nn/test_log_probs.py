@@ -59,6 +59,14 @@ def test_masked_classes_add_nothing(frozen):
     assert_same(results(ours, tensors, frozen=frozen), results(plain, tensors, torch.float64, frozen))
 
 
+@pytest.mark.parametrize(("temperature", "bias"), [(0.03, 0.0), (0.9, -120.0)], ids=["above", "below"])
+def test_a_frozen_heads_logits_may_lie_far_from_the_tokens_own(temperature, bias, device):
+    tensors, frozen = draw(device=device) | {"bias": torch.full((131,), bias, device=device)}, ("weight", "bias")
+    found = results(partial(ours, outputs=0, temperature=temperature, chunk_rows=8), tensors, frozen=frozen)
+    exact = results(partial(plain, outputs=0, temperature=temperature), tensors, torch.float64, frozen)
+    assert_same(found, exact, 1e-4)
+
+
 @HEADS
 @pytest.mark.parametrize("rows", [0, 4])
 def test_with_no_token_all_is_zero(rows, frozen):

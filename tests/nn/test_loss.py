@@ -44,6 +44,13 @@ def test_the_loss_and_its_gradients_match_pytorch_over_uneven_chunks(reduction, 
     assert_same(ours, results(partial(plain, reduction=reduction, **options), tensors, torch.float64))
 
 
+@pytest.mark.parametrize("options", [OPTIONS, OPTIONS | {"label_smoothing": 0.0}], ids=["smoothed", "not smoothed"])
+def test_a_frozen_heads_loss_and_gradient_match_pytorch(options):
+    tensors, frozen = draw() | {"bias": torch.randn(131)}, ("weight", "bias")
+    ours = results(partial(linear_cross_entropy, chunk_rows=8, **options), tensors, frozen=frozen)
+    assert_same(ours, results(partial(plain, **options), tensors, torch.float64, frozen))
+
+
 def assert_accurate(tensors, chunk_rows, autocast=False, **options):
     """One number's error is a matter of luck, so the losses are compared row by row."""
     cast = torch.autocast(tensors["x"].device.type, torch.bfloat16, enabled=autocast)

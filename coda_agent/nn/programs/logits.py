@@ -16,17 +16,26 @@ def soft_cap(z, scale, cap):
     return cap * t, scale - scale * t * t
 
 
-def stored(z, scratch):
+def stored(z, logits, slope, labels, scratch, origin):
     store(z, into=scratch)
 
 
-def not_stored(z, scratch):
+def stored_exponentials(z, logits, slope, labels, scratch, origin):
+    # But for the label's, these are the logits' gradients, up to a factor for each row.
+    store(where(is_label(labels), 0.0, exp(logits - per_row(origin)) * slope), into=scratch)
+
+
+def not_stored(z, logits, slope, labels, scratch, origin):
     pass
+
+
+def is_label(labels):
+    return column_index() == cast(per_row(labels), int32)
 
 
 def token_gradient(z, labels, statistics, upstream, scale, cap, smoothing, even_share):
     logits, slope = capped(z, scale, cap)
-    share, chosen = per_row(upstream[:, 0]), column_index() == cast(per_row(labels), int32)
+    share, chosen = per_row(upstream[:, 0]), is_label(labels)
     # Computed again, a logit may round the other way. That would swamp a confident row's small gradient.
     logits = where(chosen, per_row(statistics[:, 2]), logits)
     factor = share * per_row(statistics[:, 3]) - entropys_part(logits, statistics, upstream)
