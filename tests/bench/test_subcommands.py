@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from coda_agent.bench import figures, host, quantized, training, verdict
+from coda_agent.bench import figures, host, losses, quantized, training, verdict
 from coda_agent.evaluator.machine import find_machine
 
 
@@ -118,6 +118,31 @@ def test_training_times_no_step_with_a_wrong_gradient(bench, small_llama):
     contenders = {"ours": wrong, "compile": right}
     status, error = bench(training, _CONTENDERS=contenders, fill_caches=lambda _: None, **small_llama)
     assert status == 1 and "its loss by 0.0%, a gradient by 100.0%" in error
+
+
+@pytest.fixture
+def small_head(small_llama, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 2**30)
+    shared = {name: small_llama[name] for name in ("BURST", "find_spec", "lend_while_compiling")}
+    return {"TOKENS": 32, "WIDTH": 16, "CLASSES": 64, "REFERENCE_ROWS": 12, "MASKED": [0.5]} | shared
+
+
+@pytest.mark.slow
+def test_losses_times_each_loss_with_a_trained_and_a_frozen_head(bench, small_head):
+    status, (summary, *cases) = bench(losses, **small_head)
+    assert status == 0 and len(summary) == len(cases) == 6
+    assert summary[-1]["case"] == "kl, frozen head, 50% masked" and summary[-1]["peak MiB"] == 1024
+    ours, _, compiled = cases[-1]
+    assert summary[-1]["its time over ours"] == pytest.approx(compiled["ms"] / ours["ms"])
+
+
+def test_losses_times_no_loss_that_is_less_accurate_than_torch_compiles(bench, small_head):
+    def blurred(x, weight, tokens):
+        return losses._cross_entropy(x + 0.05 * (x - x.detach()), weight, tokens)
+
+    wrong = {"cross_entropy": ({"ours": blurred}, losses._cross_entropy)}
+    status, error = bench(losses, LOSSES=wrong, fill_caches=lambda _: None, **small_head)
+    assert status == 1 and "ours differs from fp64 at cross_entropy, trained head, 50% masked" in error
 
 
 @pytest.mark.slow

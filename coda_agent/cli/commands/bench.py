@@ -227,6 +227,22 @@ def steps(
     raise typer.Exit(int("Not timed" in _publish("steps", tables, out, json, "transformers")["tables"]))
 
 
+@bench.command()
+def losses(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[LOSS]...", help="cross_entropy, log_probs or kl; by default all.")
+    ] = None,
+    out: Out = _OUT,
+    json: JsonFlag = False,
+) -> None:
+    """Time the chunked losses, forward and backward, beside torch.compile, and Liger if it is installed."""
+    from coda_agent.bench.cases import require_known
+    from coda_agent.bench.losses import LOSSES, measure
+
+    require_known("loss", chosen := names or list(LOSSES), list(LOSSES))
+    _publish("losses", lambda machine: {"tables": measure(machine, chosen)}, out, json, "liger-kernel")
+
+
 @bench.command("first-step")
 def first_step(
     workload: Annotated[str, typer.Argument(metavar="[WORKLOAD]", help="A decoder of `bench steps`.")] = "llama-1b",
