@@ -81,6 +81,11 @@ class Entry:
             raise self.expected(f"at least {least}" if value < least else "below 2^63")
         return value
 
+    def boolean(self) -> bool:
+        if not self._is("bool"):
+            raise self.expected("true or false")
+        return self.text().lower() == "true"
+
     def items(self) -> list["Entry"]:
         """The entries of a list. A single value stands for a list of one."""
         if not isinstance(self.node, nodes.SequenceNode):

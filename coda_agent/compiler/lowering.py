@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from coda_agent.compiler.emit import realigning, routing, traffic, vectors
+from coda_agent.compiler.emit import expanding, realigning, routing, traffic, vectors
 from coda_agent.compiler.emit.cublas import CUBLAS
 from coda_agent.compiler.emit.hopper.dense.emitter import DENSE
 from coda_agent.compiler.emit.hopper.swapped.emitter import SWAPPED
@@ -17,6 +17,7 @@ from coda_agent.compiler.emit.portable.emitter import PORTABLE
 from coda_agent.compiler.emit.portable.finishing import finished_by
 from coda_agent.compiler.memory import Copy, Memory
 from coda_agent.compiler.plan import Plan
+from coda_agent.compiler.plan.expansion import expansion, may_expand, shortlist
 from coda_agent.compiler.plan.stages import split
 from coda_agent.compiler.plan.workload import Workload, target_obstacle
 from coda_agent.compiler.target import Target
@@ -24,7 +25,7 @@ from coda_agent.compiler.toolchain import binaries
 from coda_agent.compiler.toolchain.binaries import Resources
 from coda_agent.compiler.toolchain.emitted import Emitted
 from coda_agent.errors import CompilerError, InputError
-from coda_agent.primitives.ir import Argument, Block, Buffer, Program, Shape, View
+from coda_agent.primitives.ir import Argument, Block, Buffer, Program, Shape, View, quantization_of
 
 BACKENDS = (None, "hopper", "portable")
 HOPPER = {"dense": DENSE, "swapped": SWAPPED}  # a block goes to the first that takes its mainloop
@@ -34,12 +35,12 @@ KERNELS = HOPPER | {"portable": PORTABLE, "cublas": CUBLAS}  # only timing can c
 @dataclass(frozen=True)
 class Launch:
     line: int
-    kind: Literal["gemm", "tiles", "combine", "route", "vector", "copy"]
+    kind: Literal["gemm", "tiles", "combine", "route", "vector", "copy", "expand"]
     backend: Literal["hopper", "portable", "cublas", "torch"]
     work: Emitted | Gemm | Copy
     bytes: int  # the least that it must read and write
     dtype: torch.dtype
-    block: int | None = None  # its index in the program
+    block: int | None = None  # its index in the program. Of an `expand`, that of the block which it serves
     flops: int = 0
     plan: Plan | None = None
     reason: str = ""  # why a block is not on the Hopper back end
@@ -48,7 +49,7 @@ class Launch:
 
     @property
     def name(self) -> str:
-        return self.kind if self.block is None else f"block {self.block + 1}"
+        return self.kind if self.plan is None else f"block {self.block + 1}"
 
     @property
     def source(self) -> str:
@@ -105,6 +106,19 @@ def candidate_plans(
 
     def plans_of(block: Block, given: Plan | None) -> list[Plan]:
         work = Workload(block, memory, target)
+        if not block.quantized or (given and not given.expanded):
+            return as_it_is(work, given)
+        on_hopper = SWAPPED.can_run(work) and backend != "portable"
+        # On a Hopper GPU, only experts are worth gathering.
+        gathers = PORTABLE.can_run(work) and (work.experts or backend == "portable" or target_obstacle(target))
+        widening = as_it_is(work, None) if not given and (on_hopper or gathers) else []
+        if not may_expand(work, widening):
+            return widening
+        expanded = [replace(plan, expanded=True) for plan in plans_of(expansion(block).block, given)]
+        return shortlist(work, widening, expanded)
+
+    def as_it_is(work: Workload, given: Plan | None) -> list[Plan]:
+        block = work.block
         if given and given.rest and work.whole_rows:
             return [replace(given, rest=plans_of(split(block).rest, given.rest)[0])]
         # Within a size class a program may branch to another epilogue, which the given plan may not suit.
@@ -117,7 +131,7 @@ def candidate_plans(
         plans = [plan for plan in planner(chosen, work) if work.holds_rows(plan)]
         if work.whole_rows and (block.terms or not plans):  # with no product, a second pass can gain nothing
             parts = split(block)
-            rest, firsts = plans_of(parts.rest, None)[0], plans_of(parts.first, None)
+            rest, firsts = plans_of(parts.rest, None)[0], as_it_is(Workload(parts.first, memory, target), None)
             plans += [replace(first, rest=rest) for first in (firsts[:1] if plans else firsts)]
         return plans
 
@@ -186,6 +200,11 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
         for route in memory.unsorted:
             for kernel in routing.emit(route, memory, target):
                 launches.append(Launch(launch.line, "route", "portable", kernel, traffic.of(kernel), torch.float32))
+        for weight, scales in memory.unspread:
+            size = scales.bytes + weight.scales.bytes
+            kernel = expanding.spread(weight, scales, target)
+            launches.append(Launch(launch.line, "expand", "portable", kernel, size, torch.float32, launch.block))
+        memory.unspread.clear()
         memory.copies.clear()
         memory.unaligned.clear()
         memory.unsorted.clear()
@@ -200,6 +219,13 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
             add(Launch(line, "vector", "portable", kernel, traffic.of(kernel), torch.float32))
 
     def run(index: int, block: Block, plan: Plan) -> None:
+        if plan.expanded and block.quantized:
+            compute(block.reads)  # or those launches would be timed with it
+            block, plain = expansion(block)
+            for weight, buffer in plain.items():
+                extents = [memory.extent(term.right) for term in block.terms if term.right.buffer is buffer]
+                wanted = range(min(each.start for each in extents), max(each.stop for each in extents))
+                add(replace(_expansion(weight, wanted, buffer, memory, target), line=block.line, block=index))
         if not plan.rest:
             return launch(index, block, plan)
         parts = split(block)
@@ -224,3 +250,18 @@ def lower_with(program: Program, arguments: Sequence[Argument], target: Target, 
     compute(results)
     slots = {view.buffer: memory.slot(view.buffer) for view in results}
     return Lowered(program, target, tuple(launches), tuple(memory.allocations), slots)
+
+
+def _expansion(weight: Buffer, wanted: range, plain: Buffer, memory: Memory, target: Target) -> Launch:
+    packed, out = memory.whole(weight), memory.find(View(plain, plain.shape))
+    size = (out.bytes + sum(part.bytes for part in packed.parts)) * len(wanted) // max(math.prod(plain.shape), 1)
+    return Launch(0, "expand", "portable", expanding.emit(packed, wanted, out, target), size, plain.dtype)
+
+
+def lower_expansion(weight: torch.Tensor, target: Target) -> Lowered:
+    """A program that only returns a quantized weight's value."""
+    memory, plain = Memory([weight]), Buffer(tuple(weight.shape), weight.dtype)
+    packed = replace(plain, argument=0, quantization=quantization_of(weight))
+    launch = _expansion(packed, range(weight.numel()), plain, memory, target)
+    program, launches = Program((), (View(plain, plain.shape),), ()), (launch,) * bool(weight.numel())
+    return Lowered(program, target, launches, tuple(memory.allocations), memory.slots)

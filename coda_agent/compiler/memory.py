@@ -91,9 +91,20 @@ class Packed:
     shape: Shape  # [E, N, K] of the whole weight
     first_expert: int
     first_row: int
-    codes: Strided
-    scales: Strided
-    zeros: Strided | None = None
+    along_n: bool  # the product sums over the weight's rows, as for an input's gradient
+    parts: tuple[Strided, ...]
+
+    @property
+    def codes(self) -> Strided:
+        return self.parts[0]
+
+    @property
+    def scales(self) -> Strided:
+        return self.parts[1]
+
+    @property
+    def zeros(self) -> Strided | None:
+        return self.parts[2] if self.quantization.format == "int4" else None
 
 
 @dataclass(frozen=True)
@@ -139,6 +150,7 @@ class Memory:
         self.copies: list[Copy] = []  # that the views found so far need, for the caller to launch and clear
         self.unsorted: list[Route] = []  # likewise
         self.unaligned: list[tuple[Strided, Strided]] = []  # likewise: an operand, and where it is to be copied
+        self.unspread: list[tuple[Packed, Strided]] = []  # likewise: a tabled weight, and where its scales are to go
         self._aligned: dict[Strided, Strided] = {}
         self._routes: dict[tuple[View, int, int], Route] = {}  # by ids, number of experts and height
         self._found: dict[View, Strided] = {}
@@ -184,16 +196,49 @@ class Memory:
             )
         return self._aligned[operand]
 
-    def packed(self, view: View) -> Packed:
-        buffer = view.buffer
+    def whole(self, buffer: Buffer) -> Packed:
         assert buffer.quantization and buffer.argument is not None
-        parts = []
-        for index, part in enumerate(parts_of(self.arguments[buffer.argument])):
-            aligned = part.data_ptr() % TMA_ALIGNMENT == 0
-            parts.append(Strided(buffer.argument, part.dtype, tuple(part.shape), part.stride(), 0, aligned, index))
-        experts, rows, depth = (1, *buffer.shape)[-3:]
-        first = self.find(view).offset // view.dtype.itemsize // max(depth, 1)
-        return Packed(buffer.quantization, buffer.dtype, (experts, rows, depth), *divmod(first, max(rows, 1)), *parts)
+        parts = tuple(
+            Strided(buffer.argument, x.dtype, tuple(x.shape), x.stride(), 0, x.data_ptr() % TMA_ALIGNMENT == 0, index)
+            for index, x in enumerate(parts_of(self.arguments[buffer.argument]))
+        )
+        return Packed(buffer.quantization, buffer.dtype, (1, *buffer.shape)[-3:], 0, 0, False, parts)
+
+    def packed(self, view: View, shared: bool = True) -> Packed | None:
+        """A right operand, if it is a run of a weight's rows, transposed, or else a whole matrix as it stands.
+
+        Only if it is `shared` may one matrix serve a whole batch.
+        """
+        weight, found = self.whole(view.buffer), self._without_copying(view)
+        _, rows, depth = weight.shape
+        if 0 in view.shape:
+            return weight
+        if found is None:
+            return None
+        first, within = divmod(found.offset // view.dtype.itemsize, depth)
+        weight = replace(weight, first_expert=first // rows, first_row=first % rows)
+        sizes, strides = view.shape, found.strides
+
+        def lies(*wanted: int) -> bool:
+            matrices = 0 if shared and not strides[0] else rows * depth
+            return all(n == 1 or a == b for n, a, b in zip(sizes, strides, (matrices, *wanted), strict=True))
+
+        if not within and sizes[1] == depth and weight.first_row + sizes[2] <= rows and lies(1, depth):
+            return weight
+        return replace(weight, along_n=True) if sizes[1:] == (rows, depth) and lies(depth, 1) else None
+
+    def extent(self, view: View) -> range:
+        """The elements of its buffer, from the first that it shows to the last."""
+        if (found := self._without_copying(view)) is None:
+            return range(math.prod(view.buffer.shape))
+        first, steps = found.offset // view.dtype.itemsize, zip(found.shape, found.strides, strict=True)
+        return range(0) if 0 in view.shape else range(first, first + 1 + sum((n - 1) * stride for n, stride in steps))
+
+    def spread_scales(self, weight: Packed, block: int) -> Strided:
+        """A tabled weight's scales as fp32 [K / block, N], with zeros after N to a whole block."""
+        _, rows, depth = weight.shape
+        self.unspread.append((weight, self.allocate((depth // block, rows + -rows % block), torch.float32)))
+        return self.unspread[-1][1]
 
     def route(self, product: RoutedProduct, height: int) -> Route:
         key, (rows,) = (product.ids, product.expert_count, height), product.ids.shape

@@ -57,27 +57,7 @@ def product(build: Builder, left: Any, right: Any) -> Products:
         if b.buffer.quantization:
             hint = f"A quantized weight has the dtype of its value, which here is {ir.DTYPE_NAMES[b.dtype]}."
         raise Misuse(f"a product's operands share one floating dtype, but these are {a} and {b}", hint, right)
-    if b.buffer.quantization and not _keeps_whole_rows(b):
-        hint = (
-            "Multiply along its last dimension, with `w.T` or `w.mT`. "
-            "Only its other dimensions can be sliced, with a step of 1."
-        )
-        raise Misuse(f"{{it}} is not a view that a quantized weight of {list(b.buffer.shape)} has", hint, right)
     return Products(((a, b),))
-
-
-def _keeps_whole_rows(view: View) -> bool:
-    """Whether a [..., K, N] view of an [E, N, K] weight is a run of its rows, in one expert or in a run of them."""
-    _, rows, depth = (1, *view.buffer.shape)[-3:]
-    blank = torch.empty(view.buffer.shape, device="meta")
-    seen = view.of(blank)
-    if not seen.numel():
-        return True
-    strides = (*[0] * len(view.shape), rows * depth, 1, depth)[-len(view.shape) :]
-    in_order = all(size == 1 or a == b for size, a, b in zip(view.shape, seen.stride(), strides, strict=True))
-    within = int(seen.storage_offset()) // depth % rows + view.shape[-1] <= rows
-    uncopied = seen.untyped_storage() is blank.untyped_storage()  # inference mode and custom ops keep no `_base`
-    return uncopied and view.shape[-2] == depth and in_order and within
 
 
 def _matrix(build: Builder, value: Any) -> View:
@@ -106,7 +86,7 @@ def gemm(
     and all its leading dimensions are the block's rows; `b` is [K, N], or [..., K, N] for a batched product.
     `with gemm(a, b1, b2) as (x, y):` gives two accumulators of the same width. An accumulator may be a sum of
     products, each with its own K: `gemm(a @ b + c @ d)`, or `gemm(a @ b + c @ d, a @ e)` for two. A right operand may
-    be a quantized weight, as `w.T`. With `experts=ids`, integers of [T, k], right operands are [E, K, N], `a` is [T, K]
+    be a view of a quantized weight. With `experts=ids`, integers of [T, k], right operands are [E, K, N], `a` is [T, K]
     or [T, k, K], and the block's rows are [T, k]: row (t, j) is multiplied by `b[ids[t, j]]`. A count, which is an
     integer tensor of one element, skips work: `live_k=n` gives `a[..., :n] @ b[:n]`, and with `live_rows=n` only the
     first `n` rows of each store and statistic are defined. Optional hints, which never change the result:
@@ -155,9 +135,6 @@ def _plain(sums: Sequence[Products]) -> Block:
 
     def term(a: View, b: View) -> Term:
         depth = a.shape[-1]
-        if b.buffer.quantization and math.prod(b.shape[:-2]) not in (1, batch):
-            hint = "Choose each row's weight with `experts=`."
-            raise Misuse(f"a quantized weight serves one batch or all, but {b} would serve {list(batch_shape)}", hint)
         b = b.then("expand", (*batch_shape, depth, width)) if batched else b
         a = a.then("expand", (*row_shape, depth))
         return Term(a.then("reshape", (batch, height, depth)), b.then("reshape", (batch, depth, width)))

@@ -42,13 +42,19 @@ def kind_of(dtype: torch.dtype) -> Kind:
 class Quantization:
     """How a weight of [N, K] or [E, N, K] is held. Its value is (code - zero) * scale, rounded once to its dtype."""
 
-    format: Literal["int4", "int8", "fp8"]
+    format: Literal["int4", "int8", "fp8", "nf4", "fp4"]
     group: int  # how many entries along K share a scale
     rounded_to: torch.dtype | None = None  # its dtype, where that is narrower than its scales, which are then fp32
+    nested: bool = False  # the scales of a tabled weight are quantized in turn
 
     @property
     def bits(self) -> int:
-        return 4 if self.format == "int4" else 8
+        return 8 if self.format in ("int8", "fp8") else 4
+
+    @property
+    def tabled(self) -> bool:
+        """Whether a code stands for one of 16 levels. Codes and groups then run on from row to row."""
+        return self.format in ("nf4", "fp4")
 
 
 def quantization_of(argument: Argument | Described) -> Quantization | None:
@@ -56,7 +62,7 @@ def quantization_of(argument: Argument | Described) -> Quantization | None:
 
 
 def parts_of(weight: Any) -> tuple[torch.Tensor, ...]:
-    """A quantized weight's plain tensors: its codes, its scales, and any zero points."""
+    """A quantized weight's plain tensors: its codes, its scales, and any zero points or scales' own factors."""
     return weight._parts
 
 

@@ -158,12 +158,14 @@ class Machine:
         if buffer.argument is None or buffer in self.memory:
             return self.read(view)[expert]
         whole = torch.as_tensor(self.arguments[buffer.argument])
-        if not buffer.quantization:
-            return view.of(whole)[expert].to(self.dtypes["float"])
-        _, rows, depth = (1, *buffer.shape)[-3:]
-        start = int(view.of(torch.empty(buffer.shape, device="meta"))[expert].storage_offset())
-        index, first = divmod(start // max(depth, 1), max(rows, 1))
-        return (whole[index] if whole.ndim == 3 else whole).to(self.dtypes["float"])[first : first + view.shape[2]].T
+        if buffer.quantization and whole.ndim == 3:  # any view of it but an expert dequantizes them all
+            blank, size = torch.empty(buffer.shape, device="meta"), math.prod(buffer.shape[1:])
+            seen = view.of(blank)[expert]
+            index, first = divmod(int(seen.storage_offset()), max(size, 1))
+            last = first + sum((length - 1) * stride for length, stride in zip(seen.shape, seen.stride(), strict=True))
+            if seen.numel() and last < size and seen.untyped_storage() is blank.untyped_storage():
+                return whole[index].to(self.dtypes["float"]).as_strided(seen.shape, seen.stride(), first)
+        return view.of(whole)[expert].to(self.dtypes["float"])
 
     def write(self, store: Store, value: Tensor) -> None:
         buffer, value = store.target.buffer, self.cast(value, store.target.dtype)

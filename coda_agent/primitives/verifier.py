@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,22 @@ class Returned:
 def verify(syntax: Syntax, arguments: Sequence[Argument | Described]) -> Program:
     """The program's IR for arguments of these dtypes and sizes. Tensors are not read, so they may be `meta`."""
     return _Verifier(syntax).program(arguments)
+
+
+def needed_plain(syntax: Syntax, arguments: Sequence[Any], weights: Collection[int]) -> set[int]:
+    """Those of these arguments that cannot be quantized, since the program does more than multiply by them."""
+
+    def verifies(quantized: Collection[int]) -> bool:
+        held = ir.Quantization("int8", 64)
+        try:
+            verify(
+                syntax, [Described(x.dtype, x.shape, held) if at in quantized else x for at, x in enumerate(arguments)]
+            )
+        except ProgramError:
+            return False
+        return True
+
+    return set() if not weights or verifies(weights) else {at for at in weights if not verifies([at])}
 
 
 def check_assertions(syntax: Syntax, arguments: Sequence[Argument | Described]) -> None:

@@ -1,14 +1,19 @@
 """Weights from the tensors of quantized checkpoints. Each tensor may have a leading dimension of experts."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from coda_agent.compiler.device.packing import LEVELS, NEST
 from coda_agent.errors import InputError
+from coda_agent.quantized import formats
 from coda_agent.quantized.codes import check_tensors, from_codes, group_of, holds_for_any
+from coda_agent.quantized.expanding import checked
+from coda_agent.quantized.tabled import scales_of
 from coda_agent.quantized.tensor import QuantizedTensor
 
 _WORD = 32
@@ -109,6 +114,58 @@ def from_compressed_tensors(
     if g_idx is not None and not holds_for_any(g_idx == -1):  # which stands for columns in their own order
         codes, group = _in_order(codes, g_idx, scales.shape[-1], sort_columns)
     return _from_unsigned(codes, scales, zeros, bits, group=group, dtype=dtype)
+
+
+def from_bitsandbytes(weight: Tensor, quant_state: Any = None, *, dtype: torch.dtype | None = None) -> QuantizedTensor:
+    """The weight [N, K] of a 4-bit layer, in `dtype` or else the one that it was quantized from. Nothing is copied.
+
+    `quant_state` is a `QuantState`, by default the weight's own; or else the tensors that a checkpoint has beside the
+    weight, by their names.
+    """
+    state = _bitsandbytes_state(getattr(weight, "quant_state", None) if quant_state is None else quant_state)
+    nested = ("nested_absmax", "nested_quant_map") * ("nested_absmax" in state)
+    needed = "quant_type", "shape", "blocksize", "dtype", "absmax", *nested, *["nested_offset"] * bool(nested)
+    if missing := [name for name in needed if state.get(name) is None]:
+        raise InputError(f"this `quant_state` lacks {', '.join(missing)}")
+    format, shape, group = state["quant_type"], tuple(state["shape"]), state["blocksize"]
+    if format not in LEVELS:
+        raise InputError(f"bitsandbytes' weights load in {' or '.join(LEVELS)}, and this one is in {format!r}")
+    formats.check_group(group)
+    formats.check_weight(shape, dtype := dtype or vars(torch).get(state["dtype"], state["dtype"]))
+    tensors = {"weight": weight} | {name: state[name] for name in ("absmax", *nested)}
+    check_tensors(**tensors)
+    levels = state.get("quant_map")
+    if levels is not None and holds_for_any((levels - levels.new_tensor(LEVELS[format])).abs() > 1e-6):
+        raise InputError(f"this weight's `quant_map` is not that of {format}")
+    parts = [tensor.detach().as_subclass(Tensor) for tensor in tensors.values()]
+    if nested:
+        if state.get("nested_blocksize") != NEST:
+            raise InputError(
+                f"nested scales load in blocks of {NEST}, and these are in {state.get('nested_blocksize')}"
+            )
+        parts.append(torch.tensor(state["nested_offset"], dtype=torch.float32, device=weight.device))
+    found = checked(parts, shape, format, group, dtype)
+    if holds_for_any(~scales_of(found.parts()).isfinite()):
+        raise InputError("some of these scales are infinite or NaN")
+    return found
+
+
+def _bitsandbytes_state(given: Any) -> dict[str, Any]:
+    """By the last word of each name. A checkpoint has whatever is no tensor in one JSON text, as bytes."""
+    if getattr(given, "packing_format_for_cpu", False):
+        raise InputError("bitsandbytes has repacked this weight for the CPU: the layer's `state_dict()` undoes that")
+    entries = given.as_dict() if hasattr(given, "as_dict") else given
+    if not isinstance(entries, Mapping):
+        raise InputError(f"`quant_state` is a QuantState or a layer's tensors by name, but this is {given!r:.40}")
+    state = {name.rpartition(".")[2]: value for name, value in entries.items()}
+    if len(state) < len(entries):
+        raise InputError("`quant_state` has the tensors of several layers: give only this weight's")
+    for name in [name for name in state if name.startswith("bitsandbytes__")]:
+        try:
+            state |= json.loads(bytes(state[name].tolist()))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"`quant_state.{name}` is not the bytes of a JSON object: {error}") from None
+    return state
 
 
 def _from_unsigned(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, **options: Any) -> QuantizedTensor:

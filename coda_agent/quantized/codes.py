@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from coda_agent.compiler.device.packing import LEVELS
 from coda_agent.errors import InputError
 from coda_agent.quantized import formats
 from coda_agent.quantized.formats import Format, Group
@@ -35,6 +36,8 @@ def from_codes(
     codes' range. `group` is needed where the last group is short, and for blocks of another size than 128.
     """
     formats.check_format(format)
+    if format in LEVELS:
+        raise InputError(f"a weight in {format} comes from `from_bitsandbytes` or `quantize`")
     check_tensors(codes=codes, scales=scales, **({} if zeros is None else {"zeros": zeros}))
     formats.check_weight(codes.shape, scales.dtype)
     if dtype not in (None, scales.dtype):  # rounding the scales as well as their products would change the value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -9,18 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coda_agent.compiler.device import packing
 from coda_agent.errors import InputError
 from coda_agent.primitives.ir import Quantization
-from coda_agent.quantized import formats
+from coda_agent.quantized import formats, tabled
 from coda_agent.quantized.packing import unpack_codes, unpack_scales
+from coda_agent.quantized.tabled import in_groups
 
 aten = torch.ops.aten
 
-_PARTS = ("_codes", "_scales", "_zeros")
 _PIECE = 1 << 26  # elements that are widened to fp32 at once
 
 
@@ -36,12 +37,14 @@ class QuantizedTensor(Tensor):
 
     def __new__(cls, parts: Sequence[Tensor], shape: Sequence[int], quantization: Quantization) -> QuantizedTensor:
         formats.check_parts(parts, shape, quantization)
-        dtype = quantization.rounded_to or parts[1].dtype
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[1].device)
+        return cls.unchecked(parts, shape, quantization)
 
-    def __init__(self, parts: Sequence[Tensor], shape: Sequence[int], quantization: Quantization) -> None:
-        self._quantization, self._parts = quantization, tuple(parts)
-        vars(self).update(zip(_PARTS, parts, strict=False))
+    @classmethod
+    def unchecked(cls, parts: Sequence[Tensor], shape: Sequence[int], held: Quantization) -> QuantizedTensor:
+        """For parts that are laid out like some that have been checked."""
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=formats.dtype_of(parts, held), device=parts[1].device)
+        vars(weight).update(zip(_attributes(held), parts, strict=True), _quantization=held, _parts=tuple(parts))
+        return weight
 
     @property
     def quantization(self) -> Quantization:
@@ -60,21 +63,30 @@ class QuantizedTensor(Tensor):
         raise _read_only("setting `data`")  # that would change its shape, and not its parts
 
     def parts(self) -> tuple[Tensor, ...]:
-        """The codes, the scales and, for int4, the zero points, as kernels read them.
+        """The codes, the scales and any zero points or factors of nested scales, as kernels read them.
 
         These are aliases, so that resizing one cannot shrink what a kernel is handed.
         """
         return tuple(part.detach() for part in self._parts)
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The codes [..., N, K], the scales [..., N, groups] and any zero points, as `from_codes` takes them."""
+        """The codes [..., N, K], the scales [..., N, groups] and any zero points, as `from_codes` takes them.
+
+        The scales of nf4 and fp4 are one fp32 vector, since a group may reach into the next row.
+        """
         (rows, depth), held = self.shape[-2:], self.quantization
+        if held.tabled:
+            codes = tabled.codes_of(self._parts[0])[: rows * depth].view(rows, depth)
+            return codes, tabled.scales_of(self.parts()).clone(), None
         codes = unpack_codes(self._parts[0], held.bits, rows, depth).view(formats.CODE_DTYPES[held.format])
         scales, *zeros = (unpack_scales(part, rows)[..., : -(-depth // held.group)] for part in self._parts[1:])
         return codes, scales, zeros[0] if zeros else None
 
     def dequantize(self) -> Tensor:
         value = self._parts[1].new_empty(self.shape, dtype=self.dtype)
+        if self.quantization.tabled and not self.is_meta:
+            tabled.fill(value, self._parts, self.quantization)
+            return value
         for piece, packed in () if self.is_meta else pieces(self.shape):
             parts = [part[packed] for part in self._parts]
             codes, scales, zeros = QuantizedTensor(parts, value[piece].shape, self.quantization).unpack()
@@ -92,8 +104,10 @@ class QuantizedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         held = self.quantization
-        dtype = f"{self.dtype} with fp32 scales" if held.rounded_to else self.dtype
-        return f"QuantizedTensor({held.format}{list(self.shape)}, group={held.group}, {dtype}, {self.device})"
+        scales = " with nested scales" if held.nested else " with fp32 scales" if held.rounded_to else ""
+        return (
+            f"QuantizedTensor({held.format}{list(self.shape)}, group={held.group}, {self.dtype}{scales}, {self.device})"
+        )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         held = self.quantization
@@ -103,11 +117,11 @@ class QuantizedTensor(Tensor):
         return torch.nn.Parameter(self.clone(), False) if isinstance(self, torch.nn.Parameter) else self.clone()
 
     def __tensor_flatten__(self) -> tuple[list[str], Quantization]:
-        return list(_PARTS[: len(self._parts)]), self.quantization
+        return list(_attributes(self.quantization)), self.quantization
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], held: Quantization, shape: Sequence[int], _: Any) -> Tensor:
-        return QuantizedTensor([parts[name] for name in _PARTS if name in parts], shape, held)
+        return QuantizedTensor([parts[name] for name in _attributes(held)], shape, held)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -147,8 +161,29 @@ def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
     if any(isinstance(value, QuantizedTensor) for value in tree_leaves(written)):
         raise _read_only(func)
-    args, kwargs = tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
+    args, kwargs = tree_map_only(QuantizedTensor, _value_of, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _value_of(weight: QuantizedTensor) -> Tensor:
+    """A traced graph gets one op, which our back end can move into a product."""
+    if not is_fake(weight):
+        return weight.dequantize()
+    held = weight.quantization
+    return torch.ops.coda_agent.dequantize.default(weight._parts, weight.shape, held.format, held.group, weight.dtype)
+
+
+@functools.cache
+def _attributes(held: Quantization) -> tuple[str, ...]:
+    return tuple(f"_{name}" for name in formats.part_names(held))
+
+
+def blank(
+    shape: Sequence[int], held: Quantization, dtype: torch.dtype, device: torch.device | str = "meta"
+) -> QuantizedTensor:
+    """A weight of zeros."""
+    types = formats.part_types(shape, torch.float32 if held.rounded_to else dtype, held).values()
+    return QuantizedTensor([torch.zeros(sizes, dtype=each, device=device) for sizes, each in types], shape, held)
 
 
 def dequantized(values: Iterable[Any]) -> tuple[Any, ...]:
@@ -164,23 +199,20 @@ def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, slice]]:
         yield slice(first * unit, (first + step) * unit), slice(first, first + step)
 
 
-def in_groups(values: Tensor, group: int) -> Tensor:
-    """[..., K] as [..., groups, group], with zeros after a short last group."""
-    return pad(values, (0, -values.shape[-1] % group)).unflatten(-1, (-(-values.shape[-1] // group), group))
-
-
 def restore(
     parts: Sequence[Tensor], shape: Sequence[int], format: Any, group: int, order: Any, rounded_to: Any = None
 ) -> QuantizedTensor:
     """Saved files name this function, so it stays here and keeps its parameters."""
-    weight = QuantizedTensor(parts, shape, Quantization(format, group, rounded_to))
+    weight = QuantizedTensor(
+        parts, shape, Quantization(format, group, rounded_to, format in packing.LEVELS and len(parts) > 2)
+    )
     if order != _order(weight.quantization):
         raise InputError("this quantized weight was saved in an order of codes that this version does not know")
     return weight
 
 
-def _order(held: Quantization) -> tuple[packing.Order, packing.Order]:
-    return packing.code_order(held.bits), packing.scale_order()
+def _order(held: Quantization) -> tuple[packing.Order, packing.Order] | None:
+    return None if held.tabled else packing.code_order(held.bits), packing.scale_order()
 
 
 def _read_only(writer: object) -> InputError:

@@ -40,10 +40,11 @@ Values = Literal["normal", "weight", "positive", "seed"] | Gaussian | Below | Ex
 class Quantized:
     format: Format
     group: Group
+    nested: bool = False
 
     def __str__(self) -> str:
         shared = f"group of {self.group}" if isinstance(self.group, int) else self.group
-        return f"quantized to {self.format}, with a scale for each {shared}"
+        return f"quantized to {self.format}, with a {'nested ' * self.nested}scale for each {shared}"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class TensorInput:
 
     def held(self, value: torch.Tensor) -> torch.Tensor:
         """A plain tensor of the declared dtype, as a kernel takes it."""
-        return quantize(value, self.quantized.format, self.quantized.group) if self.quantized else value
+        kind = self.quantized
+        return quantize(value, kind.format, kind.group, nested=kind.nested) if kind else value
 
     def placeholder(self, sizes: Mapping[str, int]) -> Argument:
         return self.held(torch.empty(self.shape_at(sizes), dtype=self.dtype, device="meta"))

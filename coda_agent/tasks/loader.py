@@ -123,7 +123,7 @@ def _input(name: str, entry: Entry) -> Input:
     dimensions = match[2].strip().removesuffix(",").split(",") if match[2].strip() else []
     if len(dimensions) > MAX_RANK:
         raise written.error(f"a tensor may have {MAX_RANK} dimensions, and `{name}` has {len(dimensions)}")
-    quantized = _quantized(fields["quantized"]) if "quantized" in fields else None
+    quantized = _quantized(fields["quantized"], len(dimensions)) if "quantized" in fields else None
     if quantized and not (dtype.is_floating_point and len(dimensions) in (2, 3)):
         raise written.error(f"`{name}` is quantized, so its type is that of its value: floats of [N, K] or [E, N, K]")
     values = _values(fields["values"]) if "values" in fields else "weight" if quantized else "normal"
@@ -143,17 +143,19 @@ def dtype_named(name: str) -> torch.dtype | None:
     return dtype if isinstance(dtype, torch.dtype) and dtype in DTYPE_NAMES else None
 
 
-def _quantized(entry: Entry) -> Quantized:
-    fields = entry.mapping(("format", "group"), ["format"]) if entry.is_mapping else {"format": entry}
+def _quantized(entry: Entry, rank: int) -> Quantized:
+    fields = entry.mapping(("format", "group", "nested"), ["format"]) if entry.is_mapping else {"format": entry}
     format: Any = _known(fields["format"], formats.CODE_DTYPES, "format")
-    if "group" not in fields:
-        return Quantized(format, formats.DEFAULT_GROUPS[format])
-    group: Any = fields["group"].integer() if fields["group"].is_number else fields["group"].text()
+    group: Any = formats.DEFAULT_GROUPS[format]
+    if "group" in fields:
+        group = fields["group"].integer() if fields["group"].is_number else fields["group"].text()
+    nested = "nested" in fields and fields["nested"].boolean()
     try:
         formats.check_group(group)
+        formats.check_tabled(format, group, rank, nested)
     except InputError as error:
-        raise fields["group"].error(str(error)) from None
-    return Quantized(format, group)
+        raise fields.get("group", entry).error(str(error)) from None
+    return Quantized(format, group, nested)
 
 
 def _size(text: str, entry: Entry) -> Size:

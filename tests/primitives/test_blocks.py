@@ -39,9 +39,6 @@ def test_each_row_meets_its_own_experts_slice_and_combine_weighs_them():
     [
         ("gemm(q, a.T)", "`q` is a quantized weight"),
         ("tiles(q)", "`q` is a quantized weight"),
-        ("gemm(a[:, :32], q[0, :, :32].T)", "not a view that a quantized weight"),
-        ("gemm(a, q[0, ::2].T)", "not a view that a quantized weight"),
-        ("gemm(a, q.flatten(0, 1).T)", "not a view that a quantized weight"),
         ("gemm(a, w.mT, experts=weights)", "`experts` takes a tensor of ids"),
         ("gemm(a, w[0].T, experts=ids)", "a right operand is [E, K, N]"),
         ("gemm(a[1:], w.mT, experts=ids)", "the experts' ids are int64[6, 2]"),

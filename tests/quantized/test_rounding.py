@@ -47,7 +47,7 @@ def test_empty_and_meta_weights_have_the_same_parts(format, shape):
         ((torch.full((2, 2), torch.nan), "int8"), "infinite or NaN"),
         ((torch.ones(2, 2, dtype=torch.int32), "int8"), "bf16, fp16 or fp32"),
         ((torch.ones(2), "int8"), r"\[N, K\]"),
-        ((torch.ones(2, 2), "nf4"), "'nf4' is not one"),
+        ((torch.ones(2, 2), "nf3"), "'nf3' is not one"),
         ((torch.ones(2, 2), "int4", -1), '"channel" or "tensor", but this is -1'),
     ],
 )

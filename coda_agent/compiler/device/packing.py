@@ -3,6 +3,9 @@
 A matrix [N, K] is padded to blocks of 64 x 64. Within a block, each bit of a code's position is one bit of its row or
 its k. A thread's codes come first, 16 bytes of them, and then the lanes and the warps. So a warp's loads are one
 contiguous run, which has no bank conflicts, and each code arrives in the thread that multiplies it.
+
+A tabled weight stays as bitsandbytes has it: row after row with no padding, and the first of a byte's codes in its
+high bits. If its scales are nested, each is `scale_levels[scale] * outer_scale + scale_offset`, rounded twice in fp32.
 """
 
 from collections.abc import Sequence
@@ -17,6 +20,18 @@ VECTOR_BITS = 128  # a thread's widest load
 PAIR: Basis = (0, 1)
 REGISTERS: Order = ((8, 0), (0, 8), (0, 16), (0, 32))
 THREADS: Order = ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0), (16, 0), (32, 0))
+
+# fmt: off
+LEVELS = {
+    "nf4": (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+        0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    "fp4": tuple(sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
+}
+# fmt: on
+NEST = 256  # nested scales that share an outer one
 
 
 def code_order(bits: int) -> Order:

@@ -56,6 +56,12 @@ def meet(SHARES: gl.constexpr):
 
 
 @gluon.jit
+def stay_away():
+    """A cluster's barrier counts every thread. A producer has no part in the meeting, so it arrives beforehand."""
+    gl.inline_asm_elementwise("barrier.cluster.arrive.relaxed.aligned; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def add_shares(sums, first, size, SHAPE: gl.constexpr, TILE: gl.constexpr, SHARES: gl.constexpr, PITCH: gl.constexpr):
     """One slab, always added up in the same order."""
     rows = first + gl.arange(0, SHAPE[0], gl.SliceLayout(1, TILE))[:, None]

@@ -52,6 +52,14 @@ def plain_ring(dtype: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, CO
 
 
 @gluon.jit
+def tabled_ring(STAGES: gl.constexpr, ROWS: gl.constexpr, WORDS: gl.constexpr, ALONG_N: gl.constexpr):
+    """A warp reads the same words of several rows, which the swizzle moves to other banks within one operand."""
+    CHUNKS: gl.constexpr = gl.num_warps() // 2 if ALONG_N else 2
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(4, 4 if WORDS == 8 else 2, CHUNKS, [1, 0])
+    return gl.allocate_shared_memory(gl.int32, [STAGES, ROWS, WORDS], LAYOUT)
+
+
+@gluon.jit
 def copy(ring, slot, pointers, inside):
     async_load(ring.index(slot), pointers, inside, cache_modifier=".cg")
 
@@ -105,6 +113,20 @@ def fetch_factors(ring, slot, step, depth, start, stride, width, STEP: gl.conste
     if depth is not None:
         inside = spans * SPAN < depth - step * STEP
     copy(ring, slot, pointers, inside)
+
+
+@gluon.jit
+def fetch_box(ring, slot, step, depth, start, stride, height, width, DOWN: gl.constexpr):
+    """Each step's box lies below the last, or else beside it, in a matrix of which `height` x `width` remains."""
+    rows, columns = copy_indices(ring)
+    pointers = start + rows * stride + columns
+    if DOWN:
+        pointers += step * ring.shape[1] * stride
+        height -= step * ring.shape[1]
+    else:
+        pointers += step * ring.shape[2]
+        width -= step * ring.shape[2]
+    copy(ring, slot, pointers, (rows < height) & (columns < width))
 
 
 @gluon.jit
@@ -206,7 +228,7 @@ def start(product):
     return started
 
 
-finish = await_all
+finish, level_of_lane = await_all, widening.level_of_lane
 
 
 @gluon.jit
@@ -251,7 +273,32 @@ def factors(memory, INDEX: gl.constexpr, FIRST: gl.constexpr, GROUPS: gl.constex
 
 
 @gluon.jit
-def multiply_packed(product, loaded, tokens, FORMAT: gl.constexpr):
+def load_along_n(COUNT: gl.constexpr, FORMAT: gl.constexpr, tokens, codes, scales, zeros=None):
+    """As `load_packed`, for COUNT operands side by side. Each slot has a row for each block of the weight's rows."""
+    WORDS: gl.constexpr = codes.shape[1] // COUNT
+    PARTS: gl.constexpr = codes.shape[0]
+    loaded = ()
+    for index in gl.static_range(COUNT):
+        for part in gl.static_range(PARTS):
+            scale = factors_along_n(scales, index, COUNT, part, tokens)
+            zero = scale
+            if zeros is not None:
+                zero = factors_along_n(zeros, index, COUNT, part, tokens)
+            words = codes.slice(part, 1, 0).slice(index * WORDS, WORDS, 1)
+            loaded += ((widening.load_in_order(words, FORMAT, True), scale, zero),)
+    return loaded
+
+
+@gluon.jit
+def factors_along_n(memory, INDEX: gl.constexpr, COUNT: gl.constexpr, PART: gl.constexpr, tokens):
+    SPANS: gl.constexpr = memory.shape[1] // BLOCK
+    some = memory.slice(PART, 1, 0).slice(INDEX * SPANS // COUNT * BLOCK, (SPANS + COUNT - 1) // COUNT * BLOCK, 1)
+    loaded = widening.as_floats(widening.load_in_order(some, "factors", True), tokens.dtype)
+    return widening.repeated(loaded, "factors", tokens.shape[0], True)
+
+
+@gluon.jit
+def multiply_packed(product, loaded, tokens, FORMAT: gl.constexpr, ALONG_N: gl.constexpr = False):
     """Each operand is widened while the tensor core has the one before."""
     PARTS: gl.constexpr = tokens.shape[1] // BLOCK
     started = ()
@@ -259,15 +306,45 @@ def multiply_packed(product, loaded, tokens, FORMAT: gl.constexpr):
         accumulator = product[index]
         for part in gl.static_range(PARTS):
             words, scale, zero = loaded[index * PARTS + part]
-            weights = widening.decode(words, FORMAT, tokens.dtype, tokens.shape[0])
+            weights = widening.decode(words, FORMAT, tokens.dtype, tokens.shape[0], ALONG_N)
             if FORMAT == "int4":
                 weights = widening.pairwise("sub", weights, zero)
             if scale.dtype == gl.float32:
                 weights = (weights.to(gl.float32) * scale).to(tokens.dtype)
             else:
                 weights = widening.pairwise("mul", weights, scale)
-            right = tokens.permute((1, 0)).slice(part * BLOCK, BLOCK, 0)
-            accumulator = hopper.warpgroup_mma(weights, right, accumulator, is_async=True)
-            await_products(1)
+            accumulator = multiply_part(accumulator, weights, tokens, part)
         started += (accumulator,)
     return started
+
+
+@gluon.jit
+def multiply_tabled(product, tokens, codes, scales, level, ALONG_N: gl.constexpr):
+    """The slots have a box of the weight's codes, and its scales as [blocks of K, rows]."""
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    started = ()
+    for index in gl.static_range(len(product)):
+        accumulator = product[index]
+        for part in gl.static_range(tokens.shape[1] // BLOCK):
+            if ALONG_N:
+                words, factors = corner(codes, scales, part * BLOCK, BLOCK, index * ROWS, ROWS)
+            else:
+                words, factors = corner(codes, scales, index * ROWS, ROWS, part * BLOCK, BLOCK)
+            weights = widening.look_up(words, factors, level, tokens.shape[0], ALONG_N)
+            accumulator = multiply_part(accumulator, weights.to(tokens.dtype), tokens, part)
+        started += (accumulator,)
+    return started
+
+
+@gluon.jit
+def corner(codes, scales, ROW: gl.constexpr, HEIGHT: gl.constexpr, K: gl.constexpr, WIDTH: gl.constexpr):
+    words = codes.slice(ROW, HEIGHT, 0).slice(K // 8, WIDTH // 8, 1)
+    return words, scales.slice(K // BLOCK, WIDTH // BLOCK, 0).slice(ROW, HEIGHT, 1)
+
+
+@gluon.jit
+def multiply_part(accumulator, weights, tokens, PART: gl.constexpr):
+    right = tokens.permute((1, 0)).slice(PART * BLOCK, BLOCK, 0)
+    accumulator = hopper.warpgroup_mma(weights, right, accumulator, is_async=True)
+    await_products(1)
+    return accumulator

@@ -2,17 +2,21 @@
 
 Each format's codes become 16-bit floats exactly, by moving bits. The one rounding is the product with the scale. An
 operand has one block of 64 x 64 weights for each warpgroup.
+
+Codes lie in the operand's own order only for a product along K of a weight that is not tabled. Otherwise each thread
+loads the words that hold its codes, wherever they are, under a layout that is worked out from their order.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from coda_agent.compiler.device import packing
+from coda_agent.compiler.device import expanding, packing
 from coda_agent.compiler.device.hopper import log2, product_layout
 
 BLOCK = gl.constexpr(packing.BLOCK)
 NIBBLE_ORDER, BYTE_ORDER = gl.constexpr(packing.code_order(4)), gl.constexpr(packing.code_order(8))
 SCALE_ORDER = gl.constexpr(packing.scale_order())
+REGISTERS, THREADS = gl.constexpr((packing.PAIR, *packing.REGISTERS)), gl.constexpr(packing.THREADS)
 
 
 @gluon.constexpr_function
@@ -62,22 +66,70 @@ def bit_axes(size):
 
 
 @gluon.constexpr_function
-def row_major(kind, size):
+def order_of(kind, size, along_n, span):
+    """What each bit of a position adds to an operand's row and to its k, from the lowest.
+
+    `kind` is a format or "tabled", for codes; or "factors" or "spread", for scales that each serve `span` entries.
+    """
+    height, width = (BLOCK.value, size // BLOCK.value) if along_n else (size // BLOCK.value, BLOCK.value)
+    rows, ks = [(1 << bit, 0) for bit in range(log2(height))], [(0, 1 << bit) for bit in range(log2(width))]
+    within, shared = log2(BLOCK.value), log2(span)
+    if kind == "factors":
+        order = [*ks[:shared], *SCALE_ORDER.value, *ks[shared:], *rows[within:]]
+    elif kind == "spread":
+        order = [*ks[:shared], *rows, *ks[shared:]]
+    elif kind == "tabled":
+        order = [*ks, *rows]
+    else:
+        order = [*(NIBBLE_ORDER if kind == "int4" else BYTE_ORDER).value, *ks[within:], *rows[within:]]
+    return [basis[::-1] if along_n else basis for basis in order]
+
+
+@gluon.constexpr_function
+def row_major(kind, size, along_n, span):
     """The permutation of those axes that puts the bits of the row first, and then those of k."""
-    ks = [(0, 1 << bit) for bit in range(log2(BLOCK.value))]
-    orders = {"factors": [*ks, *SCALE_ORDER.value], "int4": NIBBLE_ORDER.value}
-    blocks = [(BLOCK.value << bit, 0) for bit in range(log2(size // BLOCK.value**2))]
-    order = [*orders.get(kind, BYTE_ORDER.value), *blocks]
+    order = order_of(kind, size, along_n, span)
     return sorted(range(len(order)), key=lambda axis: order[-1 - axis], reverse=True)
 
 
+@gluon.constexpr_function
+def layout_of(kind, along_n, height, width, last, warps):
+    """Of [height, width, last] in that order, such that each entry is in the thread that multiplies it."""
+    order = order_of(kind, height * width * last, along_n, last)
+
+    def places(bases):
+        positions = [1 << order.index(basis) for basis in bases]
+        return [[at // (width * last), at // last % width, at % last] for at in positions]
+
+    threads = [*THREADS.value, (BLOCK.value, 0)][: 5 + log2(warps)]
+    registers = places(REGISTERS.value)
+    return gl.DistributedLinearLayout(registers, places(threads[:5]), places(threads[5:]), [], [height, width, last])
+
+
 @gluon.jit
-def as_operand(packed, KIND: gl.constexpr, TOKENS: gl.constexpr):
-    """From the order of a format's codes, or of "factors" spread along k. No data moves, which Triton checks."""
+def as_operand(
+    packed, KIND: gl.constexpr, TOKENS: gl.constexpr, ALONG_N: gl.constexpr = False, SPAN: gl.constexpr = BLOCK
+):
+    """From the order of its kind. No data moves, which Triton checks."""
     SIZE: gl.constexpr = packed.numel
-    ordered = gl.permute(gl.reshape(packed, bit_axes(SIZE)), row_major(KIND, SIZE).value)
+    ordered = gl.permute(gl.reshape(packed, bit_axes(SIZE)), row_major(KIND, SIZE, ALONG_N, SPAN).value)
     tile = gl.reshape(ordered, (SIZE // BLOCK, BLOCK))
     return gl.convert_layout(tile, gl.DotOperandLayout(0, product_layout(TOKENS, gl.num_warps()), 2), True)
+
+
+@gluon.jit
+def load_in_order(memory, KIND: gl.constexpr, ALONG_N: gl.constexpr):
+    """An operand's words of codes, or its factors. Each serves several of its entries."""
+    EACH: gl.constexpr = 16 * gl.num_warps() * BLOCK // (memory.shape[0] * memory.shape[1])
+    LAYOUT: gl.constexpr = layout_of(KIND, ALONG_N, memory.shape[0], memory.shape[1], EACH, gl.num_warps())
+    return memory.load(gl.SliceLayout(2, LAYOUT))
+
+
+@gluon.jit
+def repeated(factors, KIND: gl.constexpr, TOKENS: gl.constexpr, ALONG_N: gl.constexpr):
+    EACH: gl.constexpr = 16 * gl.num_warps() * BLOCK // factors.numel
+    spread = factors[:, :, None].broadcast_to(factors.shape[0], factors.shape[1], EACH)
+    return as_operand(spread, KIND, TOKENS, ALONG_N, EACH)
 
 
 @gluon.jit
@@ -87,7 +139,7 @@ def load_words(memory):
 
 
 @gluon.jit
-def decode(words, FORMAT: gl.constexpr, dtype: gl.constexpr, TOKENS: gl.constexpr):
+def decode(words, FORMAT: gl.constexpr, dtype: gl.constexpr, TOKENS: gl.constexpr, ALONG_N: gl.constexpr):
     PTX: gl.constexpr = decoder(FORMAT, dtype)
     if FORMAT == "int4":
         a, b, c, d = gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,=&r,r", [words], (dtype.value,) * 4, True, 2)
@@ -95,7 +147,14 @@ def decode(words, FORMAT: gl.constexpr, dtype: gl.constexpr, TOKENS: gl.constexp
     else:
         a, b = gl.inline_asm_elementwise(PTX, "=&r,=&r,r", [words], (dtype.value,) * 2, True, 2)
         floats = gl.join(a, b)
-    return as_operand(floats, FORMAT, TOKENS)
+    return as_operand(floats, FORMAT, TOKENS, ALONG_N)
+
+
+@gluon.jit
+def as_floats(factors, dtype: gl.constexpr):
+    if factors.dtype == gl.uint8:
+        factors = gl.inline_asm_elementwise(biaser(dtype), "=r,h", [factors], dtype.value, True, 2)
+    return factors
 
 
 @gluon.jit
@@ -104,9 +163,7 @@ def load_factors(memory, dtype: gl.constexpr, TOKENS: gl.constexpr):
     GROUPS: gl.constexpr = memory.shape[0]
     ROWS: gl.constexpr = memory.shape[1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2, 2], [1, 8, 4], [1, gl.num_warps(), 1], [2, 1, 0])
-    loaded = memory.load(gl.SliceLayout(2, LAYOUT))
-    if loaded.dtype == gl.uint8:
-        loaded = gl.inline_asm_elementwise(biaser(dtype), "=r,h", [loaded], dtype.value, True, 2)
+    loaded = as_floats(memory.load(gl.SliceLayout(2, LAYOUT)), dtype)
     spread = gl.permute(loaded[:, :, None].broadcast_to(GROUPS, ROWS, BLOCK // GROUPS), (1, 0, 2))
     return as_operand(spread, "factors", TOKENS)
 
@@ -115,3 +172,21 @@ def load_factors(memory, dtype: gl.constexpr, TOKENS: gl.constexpr):
 def pairwise(OPERATION: gl.constexpr, first, second):
     PTX: gl.constexpr = on_pairs(OPERATION, first.dtype, "$0, $1, $2")
     return gl.inline_asm_elementwise(PTX, "=r,r,r", [first, second], first.dtype, True, 2)
+
+
+@gluon.jit
+def level_of_lane(LEVELS: gl.constexpr):
+    """Each half of a warp holds the table, one level in each thread."""
+    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+    return expanding.levels_of(lane & 15, LEVELS)
+
+
+@gluon.jit
+def look_up(codes, scales, level, TOKENS: gl.constexpr, ALONG_N: gl.constexpr):
+    """An operand in fp32, from tabled codes in words of eight. A shuffle reads only the low five bits of its index."""
+    words, spread = load_in_order(codes, "tabled", ALONG_N)[:, :, None], load_in_order(scales, "spread", ALONG_N)
+    places = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, words.type.layout)))[None, :][:, None, :]
+    lanes = as_operand(words >> 4 * (places ^ 1), "tabled", TOKENS, ALONG_N)
+    PTX: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    levels = gl.inline_asm_elementwise(PTX, "=r,r,r", [level, lanes], gl.float32, True, 1)
+    return levels * repeated(spread, "spread", TOKENS, ALONG_N)

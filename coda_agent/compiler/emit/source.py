@@ -28,7 +28,10 @@ TYPES = {
     torch.int16: ("i16", "tl.int16"),
     torch.float8_e4m3fn: ("u8", "tl.uint8"),
 }
-DEVICE_MODULES = ("arithmetic", "hopper", "overlap", "portable", "routes", "slabs", "statistics", "swapped", "tiles")
+DEVICE_MODULES = (
+    *("arithmetic", "expanding", "hopper", "overlap", "portable"),
+    *("routes", "slabs", "statistics", "swapped", "tiles"),
+)
 GLUON_IMPORTS = """\
 import triton.language as tl
 from triton.experimental import gluon

@@ -39,8 +39,8 @@ def _weight_bytes(view: View, memory: Memory) -> int:
     dense = memory.find(view).bytes
     if not view.buffer.quantization:
         return dense
-    packed = memory.packed(view)
-    whole = sum(part.bytes for part in (packed.codes, packed.scales, packed.zeros) if part)
+    packed = memory.whole(view.buffer)
+    whole = sum(part.bytes for part in packed.parts)
     return whole * dense // max(math.prod(packed.shape) * view.dtype.itemsize, 1)
 
 

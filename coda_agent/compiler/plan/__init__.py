@@ -1,6 +1,6 @@
 """How a block is to run. A plan is plain data: it changes a kernel's speed, and never what it computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Backend = Literal["hopper", "portable", "cublas"]
@@ -36,6 +36,7 @@ class Plan:
     # With no product: so many programs on each multiprocessor take tiles of whole rows in turn, and each leaves one
     # partial for a column. With 0, each tile has a program.
     sweepers: int = 0
+    expanded: bool = False  # launches before it write its quantized weights as plain ones, which it then reads
 
     @property
     def kernel(self) -> str:
@@ -65,6 +66,8 @@ class Plan:
         return self.tile_m // self.rows
 
     def __str__(self) -> str:
+        if self.expanded:
+            return f"{replace(self, expanded=False)}, on expanded weights"
         if self.backend == "cublas":
             return "tiles of cuBLAS's own choice"
         if not self.tile_k:

@@ -38,9 +38,9 @@ def _term_class(term: Term, memory: Memory) -> Hashable:
 
 
 def _operand_class(view: View, memory: Memory) -> Hashable:
-    if view.buffer.quantization:
-        return view.buffer.quantization, view.buffer.shape, memory.find(view).offset
     found = memory.find(view)
+    if view.buffer.quantization:
+        return view.buffer.quantization, view.buffer.shape, found.offset, found.strides
     return found.suits_tma, found.transposed().suits_tma
 
 

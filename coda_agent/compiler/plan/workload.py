@@ -10,7 +10,7 @@ from coda_agent.compiler.memory import Memory, Packed, Strided
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.stages import Stage, stages_of
 from coda_agent.compiler.target import Target
-from coda_agent.primitives.ir import Block, Buffer
+from coda_agent.primitives.ir import Block, Buffer, View
 from coda_agent.primitives.lanes import ceil_div, padded, place
 from coda_agent.primitives.mainloops import Product, RoutedProduct
 from coda_agent.primitives.rows import statistics_in
@@ -59,9 +59,15 @@ class Workload:
                 if not shared:
                     loops.append(shared := Loop(left, {}))
                 shared.rights[index] = right
-                if term.right.buffer.quantization:
-                    shared.packed[index] = memory.packed(term.right)
+                if weight := self.weights.get(term.right):
+                    shared.packed[index] = weight
         return loops
+
+    @cached_property
+    def weights(self) -> dict[View, Packed | None]:
+        """The quantized right operands. No kernel can widen one that is None."""
+        rights = [term.right for term in self.block.terms if term.right.buffer.quantization]
+        return {right: self.memory.packed(right, shared=not self.experts) for right in rights}
 
     @cached_property
     def stages(self) -> list[Stage]:

@@ -21,7 +21,7 @@ from coda_agent.primitives.differentiable import gradients, result_views, unseen
 from coda_agent.primitives.ir import Described, View, described, quantization_of
 from coda_agent.primitives.saving import places, saving, worth_saving
 from coda_agent.primitives.sizes import Size
-from coda_agent.primitives.verifier import check_assertions, verify
+from coda_agent.primitives.verifier import check_assertions, needed_plain, verify
 
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 _NOT_CARRIED = "the module has no backward program for these gradients at these sizes and dtypes"
@@ -185,6 +185,7 @@ class _Backward:
             self.run,
         )
         self.op.register_fake(lambda *given: bare([given[at].new_empty(given[at].shape) for at in recipe.wanted]))
+        owner.op_type.adopt(self.op)
         self._steps: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
         self._kernel = functools.cache(lambda source: Kernel(source, owner.kernel.backend, check_indices=False))
 
@@ -220,16 +221,21 @@ class _Backward:
         return bare(found)
 
     def run(self, *given: Any) -> Any:
-        arguments = [x.dequantize() if quantization_of(x) else x for x in given[: self.count]]
+        arguments = given[: self.count]
         saved = dict(zip(self.recipe.saved, given[self.count :], strict=False))
         results = given[self.count + len(saved) :]
         upstream = {at: d for at, d in enumerate(results) if d is not None and d.is_floating_point()}
-        if not (step := self._steps.get(key := (tuple(upstream), *map(_signature, arguments)))):
+        weights = tuple(at for at, x in enumerate(arguments) if quantization_of(x))
+        if not (step := self._steps.get(key := (tuple(upstream), weights, *map(_signature, arguments)))):
             with unseen():
-                remember(self._steps, key, step := self._step(list(map(described, arguments)), tuple(upstream)))
+                remember(
+                    self._steps, key, step := self._step(list(map(described, arguments)), tuple(upstream), weights)
+                )
         return bare(step(arguments, saved, upstream))
 
-    def _step(self, arguments: Sequence[Any], upstream: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
+    def _step(
+        self, arguments: Sequence[Any], upstream: tuple[int, ...], weights: Sequence[int]
+    ) -> Callable[..., Sequence[Tensor]]:
         owner, recipe = self.owner, self.recipe
         if refusal := owner.refusal(recipe.wanted):
             raise InputError(refusal)
@@ -237,7 +243,8 @@ class _Backward:
         found = owner.part(arguments, recipe.wanted, upstream, recipe.saved, recipe.kept)
         if not isinstance(found, str):
             further = found.derivative.further_arguments(program)
-            return functools.partial(self._by_kernel, self._kernel(found.source), found.derivative, further)
+            unpacked = needed_plain(parse(found.source), [*arguments, *further], weights)
+            return functools.partial(self._by_kernel, self._kernel(found.source), found.derivative, further, unpacked)
         if not any(0 in x.shape for x in arguments if isinstance(x, Described)):
             owner.warn(found)
         return functools.partial(self._by_pytorch, program)
@@ -247,11 +254,13 @@ class _Backward:
         kernel: Kernel,
         derivative: Derivative,
         further: Sequence[Described],
+        unpacked: Collection[int],
         arguments: Sequence[Any],
         saved: dict[str, Tensor],
         upstream: dict[int, Tensor],
     ) -> list[Tensor]:
-        device, given = arguments[self.recipe.wanted[0]].device, list(arguments)
+        device = arguments[self.recipe.wanted[0]].device
+        given = [_value_of(x) if at in unpacked else x for at, x in enumerate(arguments)]
         for key, like in zip((*derivative.saved, *derivative.upstream), further, strict=True):
             if isinstance(key, str):
                 given.append(saved[key] if key in saved else _unread(like.shape, like.dtype, device))
@@ -267,7 +276,11 @@ class _Backward:
     ) -> list[Tensor]:
         # The dispatcher has switched autograd off, if this is called as an op.
         with torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, False), torch._C._DisableAutocast():
-            return list(gradients(program, arguments, self.recipe.wanted, upstream)[0])
+            return list(gradients(program, list(map(_value_of, arguments)), self.recipe.wanted, upstream)[0])
+
+
+def _value_of(argument: Any) -> Any:
+    return argument.dequantize() if quantization_of(argument) else argument
 
 
 def _signature(argument: Any) -> Any:

@@ -37,7 +37,7 @@ class Op:
         self, name: str, schema: str, run: Callable[..., Any], direct: Callable[..., Any] | None = None
     ) -> None:
         self._name, self._run, self._schema = name, direct or run, torch._C.parse_schema(name + schema)
-        parameters = self._schema.arguments
+        self._dispatched, parameters = run, self._schema.arguments
         self._names = [parameter.name for parameter in parameters]
         self._mutated = [parameter.name for parameter in parameters if parameter.is_write]
         self._op = torch.library.custom_op(name, run, mutates_args=self._mutated, schema=schema)
@@ -186,6 +186,12 @@ class ProgramOp:
         self.op = WritingOp(name, schema, run, written) if written else Op(name, schema, run)
         self.op.register_fake(empty_outputs)
         self.register_autograd = self.op.register_autograd
+        for op in (self.op, self.op.on_copies) if isinstance(self.op, WritingOp) else (self.op,):
+            self.adopt(op)
+
+    @staticmethod
+    def adopt(op: Op) -> None:
+        """A subclass may teach each of a program's ops, the backward one too, to take a kind of tensor."""
 
     def register_fake(self, empty_outputs: Callable[..., Any]) -> None:
         """Exports of version 0.1 call this, with formulas that the verifier now works out."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from coda_agent.compiler.lowering import Launch, candidate_plans, lower_with, lo
 from coda_agent.compiler.memory import MAX_SIZE, Memory
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.classes import block_class
+from coda_agent.compiler.plan.expansion import expansion
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.compiler.runtime import choices
 from coda_agent.compiler.runtime.cold import cold_sets, copy
@@ -23,7 +25,7 @@ from coda_agent.compiler.runtime.timer import Clock, Run, race
 from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import binaries, workers
 from coda_agent.compiler.toolchain.emitted import Emitted
-from coda_agent.primitives.ir import Argument, Program
+from coda_agent.primitives.ir import Argument, Block, Program
 
 # Below this many operations and bytes a launch takes a few microseconds under any plan.
 LEAST_FLOPS, LEAST_BYTES = 2**27, 2**21
@@ -76,11 +78,13 @@ def _with_cublas(
     candidates: list[list[Plan]],
     fixed: Container[int] = (),
 ) -> list[list[Plan]]:
-    works = [Workload(block, Memory(arguments), target) for block in program.blocks]
-    return [
-        [*some, *CUBLAS.plans(work)] if index not in fixed and CUBLAS.can_run(work) else some
-        for index, (work, some) in enumerate(zip(works, candidates, strict=True))
-    ]
+    def of(block: Block, others: list[Plan]) -> list[Plan]:
+        expanded = any(plan.expanded for plan in others)
+        work = Workload(expansion(block).block if expanded else block, Memory(arguments), target)
+        return [replace(plan, expanded=expanded) for plan in CUBLAS.plans(work) if CUBLAS.can_run(work)]
+
+    pairs = enumerate(zip(program.blocks, candidates, strict=True))
+    return [some if index in fixed else [*some, *of(block, some)] for index, (block, some) in pairs]
 
 
 def _ranked(candidates: list[list[Plan]]) -> list[list[Plan]]:
@@ -111,7 +115,7 @@ def _choices(
     """For each block that is worth tuning, the key of its choice and its first launch."""
     found: dict[int, tuple[object, Launch]] = {}
     for launch in lower_with(program, arguments, target, dict(enumerate(some[0] for some in candidates))).launches:
-        if launch.block is None or launch.block in found:
+        if launch.block is None or not launch.plan or launch.block in found:
             continue
         if len(plans := candidates[launch.block]) > 1 and (_worth_tuning(launch) or plans[-1].rest):
             sizes = block_class(program.blocks[launch.block], Memory(arguments))
@@ -164,7 +168,7 @@ def _worth_tuning(launch: Launch) -> bool:
 def _block_calls(
     executable: Executable, block: int, sets: Sequence[Sequence[Argument]], shared: dict[Hashable, Tensor]
 ) -> Sequence[Run]:
-    """One for each set of arguments. A block that is split takes all the launches from its first to its last."""
+    """One for each set of arguments. A block takes all the launches from its first to its last."""
     turns = executable.turns(sets, shared)
     own = [at for at, launch in enumerate(executable.launches) if launch.block == block]
     for earlier, *_ in turns[: own[0]]:  # the block is then timed on real data, which draws more power than zeros

@@ -53,7 +53,7 @@ def _cluster(code: str, size: int) -> str:
 
 
 def _meet(code: str, _: int) -> str:
-    """A barrier for every thread of a cluster that has no parked warps."""
+    """A barrier for every thread of a cluster. Any parked warps must have arrived."""
     return f"{code}\nbarrier.cluster.arrive.release.aligned;\nbarrier.cluster.wait.acquire.aligned;\n"
 
 

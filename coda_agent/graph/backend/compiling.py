@@ -11,15 +11,15 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import one_line
-from coda_agent.graph.backend import inductor
-from coda_agent.graph.backend.deciding import Decider, Program
+from coda_agent.graph.backend import inductor, weights
+from coda_agent.graph.backend.deciding import Decider, Decision
 from coda_agent.graph.backend.floats import steady_floats_fixed
 from coda_agent.graph.backend.inductor import Pass
 from coda_agent.graph.backend.matching import Watch
 from coda_agent.graph.backend.op import Fused
 from coda_agent.graph.backend.options import Options
 from coda_agent.graph.backend.remembering import Record, record_path
-from coda_agent.graph.regions import Region, replace
+from coda_agent.graph.regions import Place, replace
 from coda_agent.graph.regions.replacing import Emit
 
 
@@ -39,8 +39,11 @@ def compile_graph(
         places = {pass_name: decider.cut(graph).places for pass_name, graph in graphs.items()}
         visits.append([[pass_name, place.region.key] for pass_name, some in places.items() for place in some])
         for pass_name, graph in graphs.items():
-            chosen = {place: decider.decide(place).programs for place in places[pass_name]}
-            replace(graph, {place: _emitter(place.region, programs) for place, programs in chosen.items() if programs})
+            chosen = {place: decider.decide(place) for place in places[pass_name]}
+            replace(
+                graph, {place: _emitter(place, decision) for place, decision in chosen.items() if decision.programs}
+            )
+            weights.erase_folded(graph)
 
     try:
         record = Record.at(path := record_path(graph_module, given.library))
@@ -63,9 +66,11 @@ def compile_graph(
     return Watch.of(given.library).follow(run, record.met, options) if given.library else run
 
 
-def _emitter(region: Region, programs: Sequence[Program]) -> Emit:
+def _emitter(place: Place, decision: Decision) -> Emit:
+    region, parts = place.region, {at: node.args[0] for at, node in weights.sources(place).items()}
     numbers = [at for at, argument in enumerate(region.arguments) if argument.shape is None]
-    return functools.partial(Fused(region.key, programs, region.code, numbers).emit, outputs=len(region.outputs))
+    fused = Fused(region.key, decision.programs, region.code, numbers, decision.packed)
+    return functools.partial(fused.emit, outputs=len(region.outputs), parts=parts)
 
 
 def _reset() -> None:

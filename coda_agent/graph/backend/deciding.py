@@ -17,7 +17,7 @@ from coda_agent.compiler.target import Target
 from coda_agent.compiler.toolchain import cache
 from coda_agent.compiler.toolchain.binaries import start_workers
 from coda_agent.errors import CodaError, GuardError, one_line
-from coda_agent.graph.backend import rival
+from coda_agent.graph.backend import rival, weights
 from coda_agent.graph.backend.op import kernel_of
 from coda_agent.graph.backend.origins import listed, modules_of
 from coda_agent.graph.library import REWRITER, Entry, Library
@@ -40,6 +40,7 @@ class Decision:
     programs: tuple[Program, ...]  # to be tried in turn, at each size. The region is left to Inductor if it has none
     source: str | None = None  # the one for the traced sizes
     reason: str | None = None  # why it is left
+    packed: Sequence[weights.Packing] = ()
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Decider:
                 self._prepared.add(_identity(place))
                 with suppress(Exception), outside_any_trace():  # `decide` reports whatever is wrong
                     source = (self.library and self.library.program(place.region)) or programs(place.region)[0]
-                    arguments = place.region.examples(place.sizes)
+                    arguments = weights.quantized(place.region.examples(place.sizes), weights.packings(place, [source]))
                     start_workers()
                     compile_ahead(verify(parse(source), arguments), arguments, Target.of(_device(place)))
 
@@ -99,13 +100,14 @@ class Decider:
             return self._failed(place, f"its program fails its check: {faults[0]}")
         (program,) = kept if from_library else written
         authored = bool(entry and from_library and entry.author != REWRITER)
-        if device.type == "cuda" and not self.wins(place, program, authored):
+        packed = weights.packings(place, [source for source, _ in (*kept[:from_library], *written)])
+        if device.type == "cuda" and not self.wins(place, program, authored, packed):
             return Decision((), reason=_SLOWER)
         # The interpreter has no plans to tune, and would be slow at the real sizes.
         kernels = functools.partial(_run, program) if device.type == "cuda" else None
-        if self.runs_kernels and (fault := replay(place, device, kernels)):
+        if self.runs_kernels and (fault := replay(place, device, kernels, lambda x: weights.quantized(x, packed))):
             return self._failed(place, fault)
-        return Decision((*kept, *written), program[0])
+        return Decision((*kept, *written), program[0], packed=packed)
 
     def _from_library(self, place: Place, entry: Entry, dynamic: bool) -> list[Program]:
         """Guards that fail at the traced sizes may yet hold at others, if those are dynamic."""
@@ -121,21 +123,23 @@ class Decider:
     def _fault(self, place: Place, source: str, sizes: Mapping[str, int]) -> str | None:
         return check(place.region, source, _device(place), sizes) if self.runs_kernels else None
 
-    def wins(self, place: Place, program: Program, from_library: bool) -> bool:
+    def wins(self, place: Place, program: Program, from_library: bool, packed: Sequence[weights.Packing] = ()) -> bool:
         """Timing a program also tunes it. One that an author wrote for a library is never left."""
-        device, arguments = _device(place), place.region.examples(place.sizes)
+        device, arguments = _device(place), weights.quantized(place.region.examples(place.sizes), packed)
         if not _is_worth_timing(place):
             return True
 
         def by_estimate() -> str:
-            return _verdict(rival.program_us(program[0], arguments) / sum(rival.estimates(place.nodes).values()))
+            return _verdict(
+                rival.program_us(program[0], arguments) / sum(rival.estimates(_replaced(place, packed)).values())
+            )
 
         if not self.runs_kernels:
             return from_library or by_estimate() == "fused"
         what = _identity(place), program[0], fp32_precision(), Target.of(device), triton.__version__, code_digest()
         key = cache.digest(repr(what).encode())
         if not choices.recall(key) and choices.may_time(device):
-            choices.settle(key, _verdict(_timed(place, program)))
+            choices.settle(key, _verdict(_timed(place, program, packed)))
         self.timed[key] = choices.recall(key)
         return from_library or (self.timed[key] or by_estimate()) == "fused"
 
@@ -148,7 +152,11 @@ class Decider:
 
 
 def _identity(place: Place) -> Hashable:
-    return place.region.key, *place.sizes.values()
+    return place.region.key, *place.sizes.values(), *weights.packings(place)
+
+
+def _replaced(place: Place, packed: Sequence[weights.Packing]) -> list[fx.Node]:
+    return [*(weights.sources(place)[each.at] for each in packed), *place.nodes]
 
 
 def _is_worth_timing(place: Place) -> bool:
@@ -160,11 +168,11 @@ def _verdict(ratio: float) -> str:
     return "fused" if ratio <= MARGIN else "left"
 
 
-def _timed(place: Place, program: Program) -> float:
-    arguments = place.region.draw(place.sizes, device := _device(place))
+def _timed(place: Place, program: Program, packed: Sequence[weights.Packing]) -> float:
+    arguments = weights.quantized(place.region.draw(place.sizes, device := _device(place)), packed)
     executable = kernel_of(*program).executable(*arguments)  # which compiles it, and times its plans
     with choices.alone(device):
-        return rival.ratio(lambda: executable.run_owning(arguments, False), place.nodes, device)
+        return rival.ratio(lambda: executable.run_owning(arguments, False), _replaced(place, packed), device)
 
 
 def _run(program: Program, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:

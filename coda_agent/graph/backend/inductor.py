@@ -14,10 +14,12 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, PatternMatcherPass, register_graph_pattern
 from torch._inductor.virtualized import V
 
+from coda_agent.graph.backend import bitsandbytes
 from coda_agent.graph.backend.adapters import join_adapters
 from coda_agent.graph.backend.donating import compiler_settings
 from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, read_seeds_in_place, seed_dropouts
 from coda_agent.graph.backend.patches import multiply_patches
+from coda_agent.graph.backend.weights import keep_packed
 from coda_agent.graph.regions.kinds import is_view
 from coda_agent.graph.saving import partition
 from coda_agent.primitives.dropout import dropped
@@ -51,6 +53,7 @@ def compile_with(
 
     def inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
         if keywords.get("is_inference"):
+            keep_packed(graph)
             seed_dropouts(graph)
             visit({"inference": graph})
         if not keywords.get("is_backward") and (finish or config.fallback_by_default):
@@ -65,6 +68,7 @@ def compile_with(
     with config.patch(patches):
         decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in WHOLE}
         decompositions |= {} if config.fallback_random else {aten.bernoulli.p: bernoulli}
+        decompositions |= bitsandbytes.decompositions()
     patches["custom_partitioner_fn"] = _Partitioner(visit, version)
     compiled: Any = compile_fx(graph_module, example_inputs, inner, patches, decompositions)
     return compiled
@@ -95,6 +99,7 @@ class _Partitioner(CustomPartitionerFn):
     version: str
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **options: Any) -> Any:
+        keep_packed(gm)
         seed_dropouts(gm)
         forward, backward = partition(gm, joint_inputs, **options)
         self.visit({"forward": forward, "backward": backward})

@@ -10,7 +10,7 @@ import functools
 import json
 import operator
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,9 @@ from coda_agent.compiler.runtime.executable import Executable, HandedOver, captu
 from coda_agent.compiler.runtime.kernel import MAX_REMEMBERED, Kernel
 from coda_agent.compiler.runtime.ops import is_watched
 from coda_agent.errors import CodaError, GuardError
+from coda_agent.graph.backend.weights import Packing
+from coda_agent.primitives.ir import quantization_of
+from coda_agent.quantized.expanding import joined
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,19 @@ class Fused:
     programs: Sequence[Sequence[Any]]  # each one's source and guards
     code: str  # defines `reference`
     numbers: Sequence[int]  # the places of the arguments that are no tensors
+    packed: Sequence[Sequence[Any]] = ()  # each `Packing`, in order
 
     @functools.cached_property
     def text(self) -> str:
         return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
 
-    def emit(self, graph: fx.Graph, arguments: Sequence[Any], outputs: int) -> list[fx.Node]:
-        tensors = [x for at, x in enumerate(arguments) if at not in self.numbers]
+    def emit(
+        self, graph: fx.Graph, arguments: Sequence[Any], outputs: int, parts: Mapping[int, Any] = {}
+    ) -> list[fx.Node]:
+        """The `parts` of the packed weights come after all the other tensors."""
+        packed = [each[0] for each in self.packed]
+        tensors = [x for at, x in enumerate(arguments) if at not in (*self.numbers, *packed)]
+        tensors += [part for at in packed for part in parts[at]]
         call = graph.call_function(REGION, (self.text, tensors, [arguments[at] for at in self.numbers]))
         return [graph.call_function(operator.getitem, (call, index)) for index in range(outputs)]
 
@@ -62,7 +71,7 @@ class Caller:
         alignments = [address % TMA_ALIGNMENT if address else None for address in map(Tensor.data_ptr, tensors)]
         unguarded = alignments, numbers, self.kernel.precision()
         if (last := self._last) and last[0](*tensors) and last[1] == unguarded:
-            return last[2].run_owning(arguments, on_cpu)
+            return _run_handing_over(last[2], arguments, tensors, on_cpu)
         if on_cpu:
             say_that_it_is_slow()
         token = choices.in_step.set(True)
@@ -73,13 +82,22 @@ class Caller:
         if not capturing(tensors[0].device):  # or its plans may be a stopgap
             guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._last = guards.check, unguarded, executable
-        return executable.run_owning(arguments, on_cpu)
+        return _run_handing_over(executable, arguments, tensors, on_cpu)
+
+
+def _run_handing_over(
+    executable: Executable, arguments: Sequence[Any], tensors: Sequence[Tensor], check: bool
+) -> list[Tensor]:
+    if arguments is not tensors and type(tensors) is HandedOver:
+        tensors.clear()
+    return executable.run_owning(arguments, check)
 
 
 class Runner:
     def __init__(self, text: str) -> None:
         self.text, self.fused = text, Fused(**json.loads(text))
         self.callers = [Caller(kernel_of(*program)) for program in self.fused.programs]
+        self.packed = [(packing := Packing(*each), packing.held) for each in self.fused.packed]
         self.refusals: dict[Hashable, int] = {}  # by sizes: how many of the kernels have refused them
         scope: dict[str, Any] = {"torch": torch}
         exec(self.fused.code, scope)  # we printed it from the traced graph; nothing in it is from a library
@@ -91,10 +109,13 @@ class Runner:
             return REGION(self.text, tensors, numbers)
         handed = HandedOver(tensors)
         tensors.clear()
-        return self.run(handed, numbers)
+        if not self.packed:
+            return self.run(handed, numbers)
+        with torch._C.DisableTorchFunctionSubclass():  # bitsandbytes' parameters are slow to give their addresses
+            return self.run(handed, numbers)
 
     def run(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-        arguments = self.arguments([*tensors], numbers) if numbers else tensors
+        arguments = self.arguments(type(tensors)(tensors), numbers) if numbers or self.packed else tensors
         for index in range(self.refusals.get(_sizes(arguments), 0) if self.refusals else 0, len(self.callers)):
             try:
                 return self.callers[index](arguments, tensors, numbers)
@@ -108,8 +129,12 @@ class Runner:
         return [outputs] if isinstance(outputs, Tensor) else outputs
 
     def arguments(self, tensors: list[Any], numbers: Sequence[Any]) -> list[Any]:
-        for at, number in zip(self.fused.numbers, numbers, strict=True):
-            tensors.insert(at, number)
+        others = dict(zip(self.fused.numbers, numbers, strict=True))
+        for packing, held in reversed(self.packed):
+            others[packing.at] = joined(tensors[-len(packing.parts) :], packing.shape, held)
+            del tensors[-len(packing.parts) :]
+        for at in sorted(others):
+            tensors.insert(at, others[at])
         return tensors
 
     def _refuse(self, arguments: Sequence[Any], refusals: int, error: CodaError) -> None:
@@ -171,7 +196,10 @@ def _write_call(node: Any, write_line: Callable[[str], None]) -> None:
 
 def _empty_outputs(text: str, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
     runner = runner_of(text)
-    outputs = runner.plainly(runner.arguments([x.new_empty(x.shape) for x in tensors], numbers))
+    arguments = runner.arguments([x.new_empty(x.shape) for x in tensors], numbers)
+    outputs = runner.plainly(
+        [tensors[0].new_empty(x.shape, dtype=x.dtype) if quantization_of(x) else x for x in arguments]
+    )
     return [output.new_empty(output.shape) for output in outputs]
 
 

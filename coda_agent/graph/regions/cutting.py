@@ -12,7 +12,16 @@ from coda_agent.graph.regions.extraction import Place, extract
 from coda_agent.graph.regions.flow import Flow
 from coda_agent.graph.regions.grouping import Group, Groups
 from coda_agent.graph.regions.growing import grow
-from coda_agent.graph.regions.kinds import CASTS, Kind, formula, memory_order, name_of, operands, tensors_of
+from coda_agent.graph.regions.kinds import (
+    CASTS,
+    Kind,
+    dequantized_by,
+    formula,
+    memory_order,
+    name_of,
+    operands,
+    tensors_of,
+)
 from coda_agent.graph.regions.searching import programs, refusing
 
 _BARE = "a product with nothing to fuse stays with cuBLAS"
@@ -140,9 +149,10 @@ def _only_widens(node: fx.Node, flow: Flow) -> bool:
 
 
 def _gains(members: Collection[fx.Node], flow: Flow) -> bool:
-    """Whether there is a product, and either more to do than it and a cast, or a width that cuBLAS is slow at."""
+    """Whether there is a product, and more to do than it and a cast, or a weight or width that cuBLAS is bad at."""
     products = [node for node in members if flow.kinds[node] is Kind.PRODUCT]
     fuses = len(products) > 1 or any(node not in products and name_of(node) not in CASTS for node in members)
+    fuses |= any(dequantized_by(operands(product)[1]) for product in products)
     matrices = [node.meta["val"] for product in products for node in (product, *operands(product))]
     widths = [formula(x.shape[at]) * x.dtype.itemsize for x in matrices for at in memory_order(x)[1:]]
     return bool(products) and (fuses or any(isinstance(width, int) and width % TMA_ALIGNMENT for width in widths))

@@ -1,6 +1,6 @@
 """Adds nodes to a traced graph, each with its fake value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,6 +24,13 @@ def add_before(
     meta = (part_of or place).meta
     node.meta.update({name: meta[name] for name in _INHERITED if name in meta}, val=fake_value(node, meta["val"]))
     return node
+
+
+def erase_unused(nodes: Iterable[fx.Node]) -> None:
+    """Those of these calls that nothing reads. Each comes after its readers."""
+    for node in dict.fromkeys(nodes):
+        if node.op == "call_function" and not node.users:
+            node.graph.erase_node(node)
 
 
 def fake_value(node: Any, beside: Any = None) -> Any:

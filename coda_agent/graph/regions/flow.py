@@ -6,6 +6,7 @@ from torch import fx
 
 from coda_agent.graph.regions.kinds import (
     Kind,
+    dequantized_by,
     elements,
     hint,
     is_size,
@@ -44,6 +45,8 @@ class Flow:
             kind, reason = (Kind.FOREIGN, refused[node]) if node in refused else kind_of(node, symbols)
             if given and len(tensors_of(given[0])) > 1 and self.kinds[given[0]] is Kind.FOREIGN:
                 kind = Kind.FOREIGN  # one of its results
+            if dequantized_by(node) is node and not any(self.inputs[self.source[each]] for each in given):
+                given, reason = [], ""  # so a quantized weight is cut around as a plain one is
             if keeps_its_turn(node):
                 given, last_turn = given + last_turn, [node]
             self.kinds[node], self.source[node] = kind, self.source[given[0]] if kind is Kind.VIEW else node

@@ -127,6 +127,13 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or name_of(node) in ("getitem", "_unsafe_view")
 
 
+def dequantized_by(node: fx.Node) -> fx.Node | None:
+    """The `coda_agent::dequantize` of which it is a view."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node if str(node.target) == "coda_agent.dequantize.default" else None
+
+
 def mutates(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         return node.target._schema.is_mutable

@@ -18,6 +18,7 @@ from coda_agent.graph.regions.region import Region
 from coda_agent.graph.regions.replacing import full_order
 
 Run = Callable[[Sequence[Any]], Sequence[Tensor]]
+Hold = Callable[[Sequence[Any]], list[Any]]  # gives drawn arguments as the kernels get them, with any weight quantized
 
 # An element is far off if it differs by this share of its own size and a typical one's.
 _FOR_A_REGION, _FOR_KERNELS = 1 / 64, 1 / 4
@@ -27,11 +28,11 @@ _RANKINGS = {"topk", "argmax", "argmin", "max", "min"}  # 16 bits tie many value
 _PIECE = 1 << 24  # elements that are compared at a time
 
 
-def replay(place: Place, device: torch.device, kernels: Run | None = None) -> str | None:
+def replay(place: Place, device: torch.device, kernels: Run | None = None, held: Hold = list) -> str | None:
     """What differs, or None. A sum may cancel by luck, so a fault must show in two draws."""
     try:
         with DeviceLock.of(device).shared():  # or it would spoil another process's timing
-            return _fault(place, device, kernels, 0) and _fault(place, device, kernels, 1)
+            return _fault(place, device, kernels, held, 0) and _fault(place, device, kernels, held, 1)
     except torch.OutOfMemoryError:  # unfused, the nodes may need more memory than the model has left
         return None
 
@@ -45,8 +46,8 @@ def spelling(place: Place) -> Hashable:
     return repr((calls, layouts, [numbers[port.node] for port in place.outputs]))
 
 
-def _fault(place: Place, device: torch.device, kernels: Run | None, seed: int) -> str | None:
-    region, arguments = place.region, place.region.draw(place.sizes, device, seed)
+def _fault(place: Place, device: torch.device, kernels: Run | None, held: Hold, seed: int) -> str | None:
+    region, arguments = place.region, held(place.region.draw(place.sizes, device, seed))
     for at, port in enumerate(place.arguments):
         if isinstance(size := port.node.meta["val"], torch.SymInt):  # a view may need it to be the true one
             arguments[at] = hint(size)

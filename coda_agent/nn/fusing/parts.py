@@ -22,7 +22,7 @@ from coda_agent.errors import one_line
 from coda_agent.graph.backend import compile_graph
 from coda_agent.graph.backend.donating import saved_tensors_kept
 from coda_agent.nn import standins
-from coda_agent.nn.fusing import attention, caches, changes, finding, obstacles, outer
+from coda_agent.nn.fusing import attention, bitsandbytes, caches, changes, finding, obstacles, outer
 from coda_agent.nn.fusing.options import OPTIONS, Options, backend_options, options_of, set_options
 from coda_agent.nn.standins import STATE, Forward
 
@@ -74,7 +74,7 @@ def _run(forward: Forward, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any
         _warn(part, obstacle)
         return forward(part, *args, **kwargs)
     with _LOCK:
-        modules = _within(part)
+        bitsandbytes.settle(modules := _within(part))
         hooked = obstacles.hooked(modules[1:])
         if not (obstacle := obstacles.of_hooks(part, hooked) if hooked else ""):
             graphs = _graphs_for(forward, modules, arguments)

@@ -225,11 +225,13 @@ def test_a_compiled_write_is_made_with_its_result_ignored(load, mode, device):
         torch.testing.assert_close(state, start + x @ w.T)
 
 
-def test_a_quantized_weight_has_no_gradient_and_lets_the_others_have_theirs(load, device):
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "nf4"])
+def test_an_inputs_gradient_is_a_product_with_the_packed_weight(load, device, format, monkeypatch):
     x, w = tensors((5, 64), (16, 64), dtype=torch.bfloat16, device=device)
-    packed = quantize(w.detach(), "int4", 32)
-    found = gradients(load(builtin_solution("gemm_int4")), [x, packed])
-    assert error(found[0], gradients(lambda x, w: x @ w.T, [x, packed.dequantize()])[0]) < 0.01
+    packed = quantize(w.detach(), format, 32)
+    wanted = gradients(lambda x, w: x @ w.T, [x, packed.dequantize()])[0]
+    monkeypatch.setattr(type(packed), "dequantize", lambda _: pytest.fail("PyTorch dequantized it"))
+    assert error(gradients(load(builtin_solution("gemm_int4")), [x, packed])[0], wanted) < 0.01
 
 
 def test_pytorch_computes_what_no_program_can_and_says_so_once(load, device):

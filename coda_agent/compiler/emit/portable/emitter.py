@@ -90,4 +90,11 @@ def _finish(code: Code, epilogue: PointerEpilogue, *later: PointerEpilogue) -> N
         code.extend(stage.before, stage.loads, stage.body, stage.after)
 
 
-PORTABLE = KernelKind(lambda block: isinstance(block.mainloop, Product | Combine | Tiles), portable_plans, emit)
+def _obstacle(work: Workload) -> str:
+    gathers = all(each and not (each.along_n or each.quantization.tabled) for each in work.weights.values())
+    return "" if gathers else "the portable kernel cannot widen this view of a quantized weight"
+
+
+PORTABLE = KernelKind(
+    lambda block: isinstance(block.mainloop, Product | Combine | Tiles), portable_plans, emit, _obstacle
+)

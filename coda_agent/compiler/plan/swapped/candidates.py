@@ -7,7 +7,7 @@ from dataclasses import replace
 from coda_agent.compiler.device.packing import BLOCK
 from coda_agent.compiler.plan import Plan
 from coda_agent.compiler.plan.swapped.costs import nanoseconds
-from coda_agent.compiler.plan.swapped.geometry import stage_bytes, swapped_obstacle
+from coda_agent.compiler.plan.swapped.geometry import is_brief, stage_bytes, swapped_obstacle
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives.ir import Hints
 from coda_agent.primitives.lanes import ceil_div, padded
@@ -21,8 +21,11 @@ SPLITS = (1, 2, 4, 8)  # a cluster has at most 8 programs
 MAX_SCRATCH_BYTES = 2**25  # the shares of a split K should stay in the L2 cache
 ACCUMULATOR_REGISTERS = 128
 RESERVED_SHARED_BYTES = 2048
-# With a producer: the tokens, and the columns of all accumulators. The taller tile widens each weight half as often.
-FED_TILINGS = ((256, 128), (128, 256))
+# With a producer: the tokens, and the columns of all accumulators. A taller tile widens each weight less often.
+FED_TILINGS = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128))
+LEAST_FED_ROWS, MOST_SPLIT_WAVES = 128, 2
+# What a column of a tile costs, in products with one token: to widen a weight, and to hand a share's result over.
+WIDENING_TOKENS, HANDING_OVER = 48, 512
 FED_STEPS, FED_STAGES, LEAST_FED_STAGES = (128, 64), 6, 3  # the longer step of K is faster, where its ring fits
 # The columns of all a tile's accumulators, the step of K, the stages and the warps: by whether the weights are
 # quantized, and whether a tile has few tokens.
@@ -46,25 +49,37 @@ def swapped_plans(work: Workload) -> list[Plan]:
     times = {plan: nanoseconds(work, plan) for plan in feasible_plans(work)}
     ranked = sorted(times, key=times.__getitem__)[:SHORTLIST]
     ranked = [plan for plan in ranked if times[plan] < times[ranked[0]] * (1 + MODEL_ERROR)]
-    fed = list(_with_producer(work))
+    fed = with_producer(work)[:2]
     return [*ranked[: SHORTLIST - len(fed)], *fed]
 
 
-def _with_producer(work: Workload) -> Iterator[Plan]:
-    """The plans for a quantized product that is bound by the tensor cores, if this is one."""
-    count, loops = work.block.accumulator_count, work.loops
-    if work.experts or [len(loop.packed) for loop in loops] != [count] or not loops[0].left.suits_tma:
-        return
+def with_producer(work: Workload) -> list[Plan]:
+    """The plans for a quantized product that is bound by the tensor cores, if this is one. Likeliest first."""
+    loops, plans = [loop for loop in work.loops if not is_brief(work, loop)], list[Plan]()
+    suited = all(len(loop.packed) == len(loop.rights) and loop.left.suits_tma for loop in loops)
+    if work.experts or work.size_class < LEAST_FED_ROWS or not suited:
+        return plans
     for tokens, columns in FED_TILINGS:
-        tile_n = columns // padded(count)
+        tile_n = columns // padded(work.block.accumulator_count)
         if work.size_class < tokens or tile_n < max(work.placement.least_chunk, 2 * BLOCK):
             continue
         for step in FED_STEPS:
             plan = Plan("hopper", tokens, tile_n, step, tile_n, FED_STAGES, warps=8, swapped=True, fed=True)
             room = (work.target.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes(work, plan)
             if room >= LEAST_FED_STAGES:
-                yield replace(plan, stages=min(plan.stages, room))
+                # Larger clusters would leave multiprocessors idle. Each share needs a step.
+                splits = (1, 2) if min(loop.depth for loop in loops) > step else (1,)
+                plans += [replace(plan, stages=min(plan.stages, room), split_k=split) for split in splits]
                 break
+
+    def waves(plan: Plan) -> int:
+        return ceil_div(work.tile_count(plan.tile_m, plan.tile_n) * plan.split_k, work.target.multiprocessors)
+
+    def time(plan: Plan) -> float:
+        product = (plan.tile_m + WIDENING_TOKENS) * sum(loop.depth for loop in loops) / plan.split_k
+        return waves(plan) * plan.tile_n * (product + (plan.split_k > 1) * HANDING_OVER * plan.tile_m)
+
+    return sorted((plan for plan in plans if plan.split_k == 1 or waves(plan) <= MOST_SPLIT_WAVES), key=time)
 
 
 def with_swapped_rivals(dense: list[Plan], work: Workload) -> list[Plan]:

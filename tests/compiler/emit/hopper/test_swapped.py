@@ -7,7 +7,7 @@ from coda_agent.compiler import Target, lower
 from coda_agent.compiler.lowering import candidate_plans, lower_with
 from coda_agent.compiler.memory import Memory
 from coda_agent.compiler.plan import Plan
-from coda_agent.compiler.plan.swapped.candidates import swapped_plans
+from coda_agent.compiler.plan.swapped.candidates import swapped_plans, with_producer
 from coda_agent.compiler.plan.swapped.geometry import swapped_obstacle
 from coda_agent.compiler.plan.workload import Workload
 from coda_agent.primitives import parse, verify
@@ -147,7 +147,10 @@ def test_every_tiling_computes_the_meaning(name, tiling):
 
 
 def fed_plans(source, arguments, which=0):
-    return {0: [plan for plan in candidates(source, arguments)[0] if plan.fed][which]}
+    """With the tallest tile, or with the widest."""
+    (block,) = verify(parse(source), arguments).blocks
+    plans = with_producer(Workload(block, Memory(arguments), H100))
+    return {0: next(plan for plan in plans if (plan.tile_m, plan.tile_n) == ((256, 128), (128, 256))[which])}
 
 
 def test_consumers_that_a_producer_feeds_never_wait_for_each_other_between_steps():

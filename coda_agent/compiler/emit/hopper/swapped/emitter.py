@@ -90,18 +90,20 @@ class _Writer:
                 code.add("return")
 
     def multiply(self, number: int, loop: Loop) -> None:
-        plan, code = self.plan, self.code
+        plan, code = geometry.plan_for(self.work, self.plan, loop), self.code
         steps = self.parameters.size(f"steps{number}", ceil_div(loop.depth, plan.tile_k))
         if plan.fed:
             return self.fed_steps(loop, steps)
         code.add(f"first, last = {steps} * share // {plan.split_k}, {steps} * (share + 1) // {plan.split_k}")
         # If a path with no steps reached the last wait, ptxas would serialize every product.
         with code.under("if (first < last) & (size > 0)" if self.route and self.every_slab else "if first < last"):
-            self.each_step(loop)
+            self.each_step(plan, loop)
 
-    def each_step(self, loop: Loop) -> None:
-        plan, code = self.plan, self.code
-        operands = Operands(self.work, plan, loop, self.parameters)
+    def each_step(self, plan: Plan, loop: Loop) -> None:
+        code, rows = self.code, "rows"
+        if plan != self.plan:
+            code.add(f"{(rows := 'brief_rows')} = row + swapped.operand_rows({plan.tile_m}, {plan.tile_k})")
+        operands = Operands(self.work, plan, loop, self.parameters, rows)
         # Where a step's products stay in flight, it is the slot before theirs that is free to fill.
         in_flight = geometry.keeps_products_in_flight(loop, plan)
         lead, free = (plan.stages - 1, "spare") if in_flight else (plan.stages, "slot")
@@ -112,7 +114,7 @@ class _Writer:
                     code.add(line)
             code.add("async_copy.commit_group()")
 
-        code.extend(operands.setup)
+        code.extend(operands.setup, operands.tables)
         with code.under(f"for slot in range({lead})"):
             fetch("slot", "first + slot")
         for index in loop.rights:
@@ -133,9 +135,17 @@ class _Writer:
         """A producer fills the rings, so that the consumers only widen and multiply, each warpgroup at its own pace."""
         plan, code, produce, consume = self.plan, self.code, Code(), Code()
         operands = Operands(self.work, plan, loop, self.parameters)
+        step = "step"
+        if plan.split_k > 1:
+            code.add(f"first = {steps} * share // {plan.split_k}")
+            code.add(f"count = {steps} * (share + 1) // {plan.split_k} - first")
+            steps, step = "count", "first + step"
+            if not self.roles:
+                produce.add("slabs.stay_away()")
         produce.extend(operands.setup)
+        consume.extend(operands.tables)
         with produce.under(f"for step in range({steps})"):
-            for line in ("slot = swapped.claim(ring, step)", *operands.fetches("slot", "step")):
+            for line in ("slot = swapped.claim(ring, step)", *operands.fetches("slot", step)):
                 produce.add(line)
             produce.add("swapped.announce(ring, slot)")
         consume.add(f"gl.assume({steps} > 0)")
@@ -151,9 +161,20 @@ class _Writer:
         consume.add(f"return ({''.join(f'swapped.finish(running{index}), ' for index in loop.rights)})")
 
         products = [f"product{index}" for index in loop.rights]
-        names = ["ring", *operands.ring_names, *products, "batch", "row", "column", *self.parameters.names]
+        names = [
+            "ring",
+            *operands.ring_names,
+            *products,
+            "batch",
+            "row",
+            "column",
+            "first",
+            "count",
+            *self.parameters.names,
+        ]
         calls = []
-        for name, body in (("consume", consume), ("produce", produce)):
+        suffix = len(self.roles) // 2 or ""
+        for name, body in ((f"consume{suffix}", consume), (f"produce{suffix}", produce)):
             self.roles.append(body.as_function("@gluon.jit", name, body.mentions(names)))
             calls.append(f"({name}, ({', '.join(body.mentions(names))}))")
         code.extend(operands.rings)
