@@ -23,7 +23,11 @@ from coda_agent.quantized.formats import Format, Group
 from coda_agent.tasks import builtin_solution, draw, load_task, meta_arguments
 
 WIDTH, GROUP = 8192, 128
-FORMATS: dict[Format, Group] = {"int4": GROUP, "int8": "channel", "fp8": "channel"}
+FORMATS: dict[Format, Group] = {"int4": GROUP, "nf4": 64, "int8": "channel", "fp8": "channel"}
+TOKENS, LAYER_TOKENS = (1, 16, 128, 256, 512, 1024, 4096, 16384), (1, 16, 256, 4096)
+CUBLAS = "cuBLAS bf16"
+# An input's gradient. Like the product's own, its program is the same for every format.
+ALONG_N = "def kernel(dy, w):\n    with gemm(dy, w) as acc:\n        dx = store(acc)\n    return dx\n"
 LAYER = {"D": 7168, "H": 256, "E": 256, "k": 8}
 COLD_BYTES = 256 << 20  # read between two uses of a weight: five times an H100's L2 cache
 BURST = 0.01
@@ -33,27 +37,35 @@ Calls = Mapping[str, Sequence[Callable[[], Tensor]]]
 
 
 def measure(machine: Machine, counts: Sequence[int]) -> Tables:
-    target = Target.of(machine.device)
-    jobs = [partial(_compile, name, count, target) for name in ("moe_int4", "moe_bf16", *FORMATS) for count in counts]
+    target, counts, layer_counts = Target.of(machine.device), counts or TOKENS, counts or LAYER_TOKENS
+    jobs = [partial(_compile_layer, name, count, target) for name in ("moe_int4", "moe_bf16") for count in layer_counts]
+    jobs += [partial(_compile_products, name, count, target) for name in FORMATS for count in counts]
     fill_caches(jobs)
     torch.manual_seed(0)
     with machine.lock.exclusive():
         rate = _copy_rate(machine)
-        products, layers = (list(rows(machine, counts, rate)) for rows in (_products, _layers))
+        along_k, along_n = (list(_products(machine, counts, rate, along_n)) for along_n in (False, True))
+        layers = list(_layers(machine, layer_counts, rate))
     return {
-        f"Microseconds for a product with {WIDTH} x {WIDTH} weights; a copy moves {rate / 1e6:.2f} TB/s": products,
+        f"Microseconds for a product with {WIDTH} x {WIDTH} weights; a copy moves {rate / 1e6:.2f} TB/s": along_k,
+        "Microseconds for its input's gradient": along_n,
         "Microseconds for a layer of width {D}, with {k} of {E} experts of width {H}".format(**LAYER): layers,
     }
 
 
-def _compile(name: Any, tokens: int, target: Target) -> None:
-    """`name` is a format or a task."""
-    if name in FORMATS:
-        x, weight = (torch.empty(rows, WIDTH, dtype=torch.bfloat16, device="meta") for rows in (tokens, WIDTH))
-        name, arguments = "gemm_int4", [x, quantize(weight, name, FORMATS[name])]
-    else:
-        arguments = [*meta_arguments(load_task(name), LAYER | {"T": tokens})]  # type: ignore[list-item]
-    precompile(verify(parse(builtin_solution(name)), arguments), arguments, target)
+def _held(weight: Tensor, format: Format) -> QuantizedTensor:
+    return quantize(weight, format, FORMATS[format], nested=format == "nf4")
+
+
+def _compile_products(format: Format, tokens: int, target: Target) -> None:
+    x, weight = (torch.empty(rows, WIDTH, dtype=torch.bfloat16, device="meta") for rows in (tokens, WIDTH))
+    for source in (builtin_solution("gemm_int4"), ALONG_N):
+        precompile(verify(parse(source), arguments := [x, _held(weight, format)]), arguments, target)
+
+
+def _compile_layer(task: str, tokens: int, target: Target) -> None:
+    arguments = meta_arguments(load_task(task), LAYER | {"T": tokens})
+    precompile(verify(parse(builtin_solution(task)), arguments), arguments, target)
 
 
 def _microseconds(calls: Calls, machine: Machine, right: Mapping[str, Tensor]) -> dict[str, float]:
@@ -73,22 +85,25 @@ def _copy_rate(machine: Machine) -> float:
     return 2 * source.nbytes / min(_microseconds(ways, machine, {}).values())
 
 
-def _products(machine: Machine, counts: Sequence[int], rate: float) -> Iterator[Row]:
+def _products(machine: Machine, counts: Sequence[int], rate: float, along_n: bool) -> Iterator[Row]:
     weight = torch.randn(WIDTH, WIDTH, dtype=torch.bfloat16, device=machine.device) / WIDTH**0.5
-    held = {name: quantize(weight, name, group) for name, group in FORMATS.items()}
-    int4, kernel = held["int4"], Kernel(builtin_solution("gemm_int4"))  # the program is the same for every format
+    held = {name: _held(weight, name) for name in FORMATS}
+    int4, kernel = held["int4"], Kernel(ALONG_N if along_n else builtin_solution("gemm_int4"))
     # Each one's function, copies of its weight's tensors, and the weight that they stand for.
     contenders: dict[str, tuple[Callable[..., Tensor], list[list[Tensor]], Tensor]] = {
         **{name: (kernel, _cold_copies(w), w.dequantize()) for name, w in held.items()},
-        "cuBLAS bf16": (F.linear, _cold_copies(weight), weight),
-        "int4pack_mm": (_int4pack_mm, _cold_copies(*_int4pack(int4)), int4.dequantize()),
+        CUBLAS: (torch.mm if along_n else F.linear, _cold_copies(weight), weight),
     }
+    if not along_n:
+        contenders["int4pack_mm"] = _int4pack_mm, _cold_copies(*_int4pack(int4)), int4.dequantize()
     for tokens in counts:
         x = torch.randn(tokens, WIDTH, dtype=torch.bfloat16, device=machine.device)
         turns = 1 + COLD_BYTES // (2 * x.nbytes)  # many tokens drive a weight out of the cache by themselves
         calls = {name: [partial(f, x, *w) for w in copies[:turns]] for name, (f, copies, _) in contenders.items()}
-        us = _microseconds(calls, machine, {name: x.float() @ w.float().T for name, (*_, w) in contenders.items()})
-        yield {"tokens": tokens, **us} | _of_int4(us, ["cuBLAS bf16", "int4pack_mm"], int4.nbytes + 2 * x.nbytes, rate)
+        right = {name: x.float() @ (w if along_n else w.T).float() for name, (*_, w) in contenders.items()}
+        us = _microseconds(calls, machine, right)
+        row: Row = {"tokens": tokens, **us, f"nf4 over {CUBLAS}": us[CUBLAS] / us["nf4"]}
+        yield row | _of_int4(us, [name for name in us if name not in held], int4.nbytes + 2 * x.nbytes, rate)
 
 
 def _of_int4(us: Mapping[str, float], rivals: Sequence[str], least_bytes: float, rate: float) -> Row:

@@ -33,7 +33,7 @@ from coda_agent.evaluator.machine import Machine, find_machine
 
 LAYERS, BURST = 2, 0.15
 MOST_ERROR = 1.5  # times eager PyTorch's
-RIVAL, OURS, LIGER = "torch.compile", "nn.fuse", "Liger"
+RIVAL, OURS, LIGER, EAGER = "torch.compile", "nn.fuse", "Liger", "eager"
 FLOOR = "torch.compile, with no adapters"  # it computes something else, and so is not checked
 _BYTES_FOR_A_WORKER = 16 * 10**9
 
@@ -62,6 +62,20 @@ def with_lora(model: Any) -> Any:
     return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
+def with_qlora(model: Any) -> Any:
+    """NF4 with double quantization, as `BitsAndBytesConfig` would load it. All else stays in bf16."""
+    from bitsandbytes.nn import Linear4bit
+
+    for name, plain in [(name, each) for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]:
+        layer = Linear4bit(
+            plain.in_features, plain.out_features, plain.bias is not None, torch.bfloat16, quant_type="nf4"
+        )
+        layer.weight.data, layer.bias = plain.weight.data, plain.bias
+        model.set_submodule(name, layer.to(plain.weight.device))
+    model.is_loaded_in_4bit = True
+    return with_lora(model)
+
+
 def _decoder(width: int, hidden: int, queries: int, keys: int, head: int) -> dict[str, Any]:
     """The vocabulary is small, so that the embedding's gradient takes little of the step."""
     heads = {"num_attention_heads": queries, "num_key_value_heads": keys, "head_dim": head}
@@ -69,6 +83,7 @@ def _decoder(width: int, hidden: int, queries: int, keys: int, head: int) -> dic
 
 
 _LORA = with_lora, (RIVAL, OURS, FLOOR, LIGER)
+_QLORA = with_qlora, (EAGER, OURS, RIVAL)
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -82,6 +97,8 @@ WORKLOADS = {
         Workload("vit-base", "vit", (128, 3, 224, 224), {}),
         Workload("lora-1b", "llama", (4, 2048), _decoder(2048, 8192, 32, 8, 64), *_LORA),
         Workload("lora-8b", "llama", (2, 2048), _decoder(4096, 14336, 32, 8, 128), *_LORA),
+        Workload("qlora-1b", "llama", (4, 2048), _decoder(2048, 8192, 32, 8, 64), *_QLORA),
+        Workload("qlora-8b", "llama", (2, 2048), _decoder(4096, 14336, 32, 8, 128), *_QLORA),
     )
 }
 
@@ -158,6 +175,8 @@ def _checked_steps(
     with machine.lock.exclusive():
         model, batch, upstream = _drawn(job.case, machine.device)
         wide = copy.deepcopy(model).float()
+        for layer in (each for each in wide.modules() if hasattr(each, "compute_dtype")):
+            layer.compute_dtype = torch.float32
         exact = _results(wide, batch.float() if batch.is_floating_point() else batch, upstream.float())
         eager = _errors(_results(model, batch, upstream), exact)
         del wide
@@ -241,6 +260,7 @@ def _liger(model: Any) -> Any:
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     RIVAL: each_layer_compiled,
     OURS: _fused,
+    EAGER: lambda model: model,
     FLOOR: lambda model: each_layer_compiled(model.unload()),
     LIGER: _liger,
     "torch.compile, whole model": partial(torch.compile, dynamic=False),

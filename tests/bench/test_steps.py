@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from coda_agent.bench import steps
 from coda_agent.bench.check import Wrong
@@ -60,6 +61,22 @@ def test_with_adapters_only_those_train_and_the_floor_has_none(race, monkeypatch
     results = race(replace(TEXT, prepare=steps.with_lora), note, [steps.FLOOR])
     assert trained == [{"lora_A", "lora_B"}, set()]
     assert [result.error for result in results.values()] == [1, 1, None]
+
+
+def test_with_qlora_every_projection_is_in_4_bits_and_the_reference_computes_in_fp32(race):
+    def note(model):
+        bases = [each.base_layer for each in model.modules() if hasattr(each, "base_layer")]
+        kinds.extend((each.weight.quant_state.quant_type, each.weight.quant_state.nested) for each in bases)
+        return model
+
+    kinds, computed = [], set()
+    workload = replace(
+        TEXT, prepare=steps.with_qlora, settings=TEXT.settings | {"hidden_size": 64, "intermediate_size": 64}
+    )
+    with register_module_forward_hook(lambda layer, *_: computed.add(getattr(layer, "compute_dtype", None))):
+        race(workload, note)
+    assert kinds == [("nf4", True)] * 7 * steps.LAYERS
+    assert computed == {None, torch.bfloat16, torch.float32}
 
 
 def test_kernels_that_overlap_count_once():

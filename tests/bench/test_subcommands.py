@@ -78,9 +78,10 @@ def small_weights(monkeypatch):
 
 @pytest.mark.slow
 def test_quantized_times_each_format_and_the_layer_beside_pytorchs(bench, small_weights):
-    status, ((product,), (layer,)) = bench(quantized, "--tokens", 3, **small_weights)
+    status, ((product,), (gradient,), (layer,)) = bench(quantized, "--tokens", 3, **small_weights)
     assert status == 0 and product["tokens"] == layer["tokens"] == 3
     assert product["int4 over int4pack_mm"] == pytest.approx(product["int4pack_mm"] / product["int4"])
+    assert gradient["nf4 over cuBLAS bf16"] == pytest.approx(gradient["cuBLAS bf16"] / gradient["nf4"])
     assert layer["int4 over grouped bf16"] == pytest.approx(layer["grouped bf16"] / layer["int4"])
 
 

@@ -28,6 +28,7 @@ def quantized(how="int4", type="bf16[N, K]", extra=""):
         ("int4", ("int4", 128)),
         ("{format: int8, group: 32}", ("int8", 32)),
         ("{format: fp8, group: tensor}", ("fp8", 256)),
+        ("{format: nf4, nested: true}", ("nf4", 64, torch.bfloat16, True)),
     ],
 )
 def test_a_kernel_gets_the_quantized_weight_and_the_reference_its_value(how, held):
@@ -60,6 +61,9 @@ def test_prepare_may_give_a_weight_plain_or_quantized_as_declared(made):
         ({"how": "{group: 64}"}, "format"),
         ({"how": "{format: int4, group: 100}"}, "multiple of 16"),
         ({"how": "{format: int4, group: row}"}, '"channel" or "tensor"'),
+        ({"how": "{format: nf4, nested: 1}"}, "true or false"),
+        ({"how": "{format: int4, nested: true}"}, "only nf4 and fp4"),
+        ({"how": "nf4", "type": "bf16[2, N, K]"}, "3 dimensions"),
         ({"type": "int32[N, K]"}, "floats of"),
         ({"type": "bf16[K]"}, "floats of"),
         ({"type": "int4[N, K]"}, "quantized: int4"),

@@ -158,15 +158,15 @@ def quantized(
         typer.Option(
             min=1,
             metavar="N",
-            default_factory=lambda: [1, 16, 256, 4096],
+            default_factory=list,
             show_default=False,
-            help="By default 1, 16, 256 and 4096. Repeatable.",
+            help="By default from 1 to 16384, and to 4096 for the experts. Repeatable.",
         ),
     ],
     out: Out = _OUT,
     json: JsonFlag = False,
 ) -> None:
-    """Time 4-bit and 8-bit products, and a layer of experts, beside PyTorch's kernels."""
+    """Time 4-bit and 8-bit products, their inputs' gradients, and a layer of experts, beside PyTorch's kernels."""
     from coda_agent.bench.quantized import measure
 
     _publish("quantized", lambda machine: {"tables": measure(machine, tokens)}, out, json)
