@@ -71,14 +71,15 @@ class Logits:
     ) -> Tensor | None:  # fmt: skip
         """`F.cross_entropy` of these logits, or None if the chunked loss does not compute that."""
         x = self.x
-        if any(option is not None for option in (weight, size_average, reduce)) or label_smoothing:
+        if any(option is not None for option in (weight, size_average, reduce)) or not 0 <= label_smoothing <= 1:
             return None
         if x.ndim != 2 or target.shape != x.shape[:1] or target.dtype != torch.int64 or target.device != x.device:
             return None
         if reduction not in ("mean", "sum", "none") or torch.is_grad_enabled() != self.recorded:
             return None
         cap, scale = (None, self.outer) if self.inner is None else (self.outer, self.inner * self.outer)
-        operands, options = (x, self.weight, target, self.bias), Options(ignore_index, cap, scale=scale)
+        operands = x, self.weight, target, self.bias
+        options = Options(ignore_index, cap, scale=scale, label_smoothing=float(label_smoothing))
         dtype = torch.float32 if torch.is_autocast_enabled(x.device.type) else self.dtype
         with torch.autocast(x.device.type, x.dtype, enabled=x.dtype != self.weight.dtype):
             if reduction == "none":

@@ -51,6 +51,7 @@ CHUNKED = {
     "Granite's scale": lambda: tiny("Granite", logits_scaling=3.0),
     "a bias and tied weights": bert,
     "a scale and a cap": lambda: with_loss(lambda z, labels: mean_loss(3 * (z * 0.7).tanh(), labels)),
+    "smoothing": lambda: with_loss(lambda z, labels: mean_loss(z / 2, labels, label_smoothing=0.1)),
     "a shift": lambda: with_loss(lambda z, labels: mean_loss(z[..., :-1, :].contiguous(), labels[:, 1:])),
     "each row's loss": lambda: with_loss(lambda z, y: mean_loss(z[:, 2:], y[:, 2:], reduction="none").square().sum()),
 }
@@ -89,7 +90,7 @@ OWN = {
     "a hook": after(lambda z: z.register_hook(lambda gradient: gradient * 0.1)),
     "detached in place": after(torch.Tensor.detach_),
     "other data": after(lambda z: setattr(z, "data", z.data * 0.5)),
-    "smoothing": functools.partial(mean_loss, label_smoothing=0.1),
+    "weighted classes": functools.partial(mean_loss, weight=torch.linspace(0.5, 2, VOCABULARY)),
     "some classes": lambda z, labels: mean_loss(z[..., :40], labels % 40),
     "a negative scale": lambda z, labels: mean_loss(z * -1, labels),
     "two caps": lambda z, labels: mean_loss(z.tanh().tanh(), labels),
