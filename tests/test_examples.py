@@ -15,6 +15,19 @@ from coda_agent.runs import read_record
 ROOT = Path(__file__).parents[1]
 
 
+def shrunk_smollm2(folder):
+    """Its configuration and its kind of tokenizer, at sizes that the interpreter can run."""
+    _, transformers = map(pytest.importorskip, ("trl", "transformers"))
+    name, sizes = "HuggingFaceTB/SmolLM2-135M", {"hidden_size": 96, "head_dim": 32, "intermediate_size": 128}
+    sizes |= {"num_attention_heads": 3, "num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 288}
+    transformers.set_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name, **sizes))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name).train_new_from_iterator(["backwards is"], 288)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "model")
+    return ["--model", "model", "--steps", "2", "--batch", "2"]
+
+
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
@@ -24,6 +37,8 @@ def test_an_example_runs_from_any_folder(example, device, tmp_path):
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, ROOT / "examples" / example]
+    if example == "fine_tune_with_lora.py":
+        command += shrunk_smollm2(tmp_path)
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

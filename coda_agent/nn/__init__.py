@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
 from coda_agent.nn.halves import AfterAttention, BeforeAttention
 from coda_agent.nn.layers import after_attention, before_attention, block, rms_norm
 from coda_agent.nn.loss import linear_cross_entropy, linear_kl, linear_log_probs
@@ -25,7 +23,7 @@ __all__ = [
     "unfuse",
 ]
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
+_Model = TypeVar("_Model")  # a module, or a trainer
 
 
 def fuse(model: _Model, loss: bool = True, library: str | Path | None = None, precision: str | None = None) -> _Model:
@@ -34,12 +32,16 @@ def fuse(model: _Model, loss: bool = True, library: str | Path | None = None, pr
     In training mode, a call with labels then returns no logits, unless `loss=False`. Under `Trainer` they are computed
     if they are read. A part that cannot be fused, now or after a change, runs its own code and is named in a warning.
     `library` is a folder that `coda-agent optimize` has written.
+
+    Given a trainer of transformers or TRL, it fuses the trainer's models, and puts our losses beneath TRL's objectives.
     """
     from coda_agent.nn import fusing  # here, since Dynamo is slow to import
 
     if isinstance(loss, str | Path) and library is None:  # `fuse(model, library)`
         loss, library = True, loss
-    fusing.fuse(model, fusing.checked(model, loss, library, precision))
+    for each, options in [(x, fusing.checked(x, loss, library, precision)) for x in fusing.trainers.models(model)]:
+        fusing.fuse(each, options)
+    fusing.trainers.install(model, loss)
     return model
 
 
@@ -47,5 +49,7 @@ def unfuse(model: _Model) -> _Model:
     """Undo `fuse`."""
     from coda_agent.nn import fusing
 
-    fusing.unfuse(model)
+    for each in fusing.trainers.models(model):
+        fusing.unfuse(each)
+    fusing.trainers.remove(model)
     return model

@@ -73,7 +73,7 @@ def remove(module: nn.Module) -> None:
 def _redirect(holder: Any, module: nn.Module, forward: Forward, seen: set[int]) -> bool:
     """Make whatever this wrapper keeps of the class's `forward` the stand-in. Returns whether it leads to that."""
     found = False
-    for value, assign in _kept(holder):
+    for value, assign in kept(holder):
         bound = isinstance(value, MethodType) and value.__self__ is module
         function = value.__func__ if bound else value
         if assign and (function is type(module).forward or ((function is value or bound) and is_stand_in(function))):
@@ -87,7 +87,7 @@ def _redirect(holder: Any, module: nn.Module, forward: Forward, seen: set[int]) 
     return found
 
 
-def _kept(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
+def kept(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
     """What a wrapper may call, each with the way to change it, if it is the wrapper's own attribute or variable."""
     for name, value in list(getattr(holder, "__dict__", {}).items()):
         yield value, functools.partial(vars(holder).__setitem__, name)

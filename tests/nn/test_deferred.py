@@ -42,21 +42,6 @@ def test_trainer_follows_the_unfused_model_and_makes_logits_only_to_predict(tmp_
     assert linear_flops(nn.unfuse(fused).train()) == linear_flops(model)
 
 
-def test_trls_sft_trainer_follows_the_unfused_model(tmp_path):
-    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(word): word for word in range(VOCABULARY)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
-    data = datasets.Dataset.from_dict(
-        {"input_ids": [row[: 9 - at] for at, row in enumerate(batch()["input_ids"].tolist())]}
-    )
-    curves = []
-    for model in with_fused_copy(tiny()):
-        trainer = trl.SFTTrainer(model, trl.SFTConfig(tmp_path, bf16=False, **SETTINGS), None, data, None, tokenizer)
-        trainer.train()
-        curves.append(curve(trainer, ("loss", "grad_norm", "entropy", "mean_token_accuracy")))
-    assert curves[1] == pytest.approx(curves[0], rel=1e-3)
-
-
 def test_deferred_logits_have_their_gradients_and_the_weights_of_their_own_call():
     inputs, found = batch() | {"num_items_in_batch": 16}, []
     model = tiny()

@@ -10,7 +10,7 @@ from torch import nn
 from coda_agent.errors import InputError
 from coda_agent.graph.library import Library
 from coda_agent.nn import standins
-from coda_agent.nn.fusing import finding, heads, outer, parts
+from coda_agent.nn.fusing import finding, heads, outer, parts, trainers
 from coda_agent.nn.fusing.options import OPTIONS, Options, options_of, set_options
 from coda_agent.nn.standins import STATE
 
@@ -50,6 +50,8 @@ def fuse(model: nn.Module, options: Options) -> None:
         installed = standins.install(holder, _holder_forward, name)
         if not installed and options.loss and finding.head(holder):
             _warn_left(f"the loss of {name or type(holder).__name__}", holder)
+        if options.loss:
+            trainers.install_head(holder)
     for holder in reversed(holders.values()):  # the innermost first, so that a part gets its own holder's options
         _adopt(holder)
     for name, part in finding.layers(model):  # those of a bare list, which has no holder
@@ -70,6 +72,7 @@ def unfuse(model: nn.Module) -> None:
 def _remove(model: nn.Module) -> None:
     for module in model.modules():
         standins.remove(module)
+        trainers.remove_head(module)
         for name in (OPTIONS, heads.HEAD, parts.INNER):
             vars(module).pop(name, None)
 
