@@ -20,6 +20,12 @@ def device(request):
 
 
 @pytest.fixture
+def untuned(monkeypatch):
+    """On a GPU, each block then compiles one kernel and not its whole shortlist."""
+    monkeypatch.setenv("CODA_AGENT_TUNING", "off")
+
+
+@pytest.fixture
 def multiplied(monkeypatch):
     """The multiplications of each step of a product that the interpreter runs."""
     steps, dot = [], InterpreterBuilder.create_dot

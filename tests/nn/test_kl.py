@@ -10,6 +10,7 @@ from coda_agent.nn.loss import Options, kl_statistics
 from tests.nn.comparing import assert_as_accurate, assert_same, error, results
 from tests.nn.test_loss import plain_logits
 
+pytestmark = pytest.mark.usefixtures("untuned")
 STUDENT, TEACHER = ("student", "w_student", "student_bias"), ("teacher", "w_teacher", "teacher_bias")
 # The ways to the gradients: what is frozen, and the reduction.
 WAYS = {

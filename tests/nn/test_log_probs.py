@@ -9,6 +9,7 @@ from coda_agent.nn.loss import Options, token_statistics
 from tests.nn.comparing import assert_as_accurate, assert_same, results
 from tests.nn.test_loss import draw, peak_bytes, plain_logits
 
+pytestmark = pytest.mark.usefixtures("untuned")
 HEADS = pytest.mark.parametrize("frozen", [(), ("weight", "bias")], ids=["trained", "frozen"])
 
 

@@ -10,6 +10,7 @@ from coda_agent.errors import InputError
 from coda_agent.nn import linear_cross_entropy
 from tests.nn.comparing import assert_as_accurate, assert_same, error, results
 
+pytestmark = pytest.mark.usefixtures("untuned")
 OPTIONS = {"soft_cap": 4, "z_loss": 0.1, "temperature": 0.7, "label_smoothing": 0.2}
 
 

@@ -34,13 +34,15 @@ def is_label(labels):
 
 
 def token_gradient(z, labels, statistics, upstream, scale, cap, smoothing, even_share):
-    logits, slope = capped(z, scale, cap)
-    share, chosen = per_row(upstream[:, 0]), is_label(labels)
-    # Computed again, a logit may round the other way. That would swamp a confident row's small gradient.
-    logits = where(chosen, per_row(statistics[:, 2]), logits)
-    factor = share * per_row(statistics[:, 3]) - entropys_part(logits, statistics, upstream)
-    target = where(chosen, share * (1 - smoothing + even_share), share * even_share)
-    return (exp(logits - per_row(statistics[:, 1])) * factor - target) * slope
+    (logits, slope), share = capped(z, scale, cap), per_row(upstream[:, 0])
+    # Computed again, the label's logit may round the other way. That would swamp a confident row's small gradient.
+    own = through_softmax(per_row(statistics[:, 2]), statistics, upstream) - share * (1 - smoothing)
+    return (where(is_label(labels), own, through_softmax(logits, statistics, upstream)) - share * even_share) * slope
+
+
+def through_softmax(logits, statistics, upstream):
+    factor = per_row(upstream[:, 0]) * per_row(statistics[:, 3]) - entropys_part(logits, statistics, upstream)
+    return exp(logits - per_row(statistics[:, 1])) * factor
 
 
 def no_entropy(logits, statistics, upstream):
