@@ -225,7 +225,8 @@ class Memory:
 
         if not within and sizes[1] == depth and weight.first_row + sizes[2] <= rows and lies(1, depth):
             return weight
-        return replace(weight, along_n=True) if sizes[1:] == (rows, depth) and lies(depth, 1) else None
+        whole = not (within or weight.first_row) and sizes[1:] == (rows, depth)
+        return replace(weight, along_n=True) if whole and lies(depth, 1) else None
 
     def extent(self, view: View) -> range:
         """The elements of its buffer, from the first that it shows to the last."""

@@ -107,13 +107,19 @@ def _adapter(node: fx.Node) -> _Adapter | None:
     result, scale = node, 1
     if (user := _only_user(node)) and _calls(user, _SCALINGS) and len(user.args) == 2:
         result, scale = user, user.args[user.args[0] is node]
-    if not isinstance(_example(scale), int | float | torch.SymFloat) or not _calls(_only_user(result), _SUMS):
+    if not isinstance(_example(scale), int | float | torch.SymFloat) or not _is_a_term(result):
         return None
     dtype = _example(node).dtype
     if dtype == torch.float32 and _was_rounded(down.x) and _will_be_rounded(result):
         dtype = torch.bfloat16
     adapter = _Adapter(down, up, scale, result, _unchanged(down.x), dtype)
     return adapter if _can_move(adapter) else None
+
+
+def _is_a_term(node: fx.Node) -> bool:
+    """Of a sum, perhaps after a cast, as in PEFT's layers for bitsandbytes."""
+    user = _only_user(node)
+    return _calls(user, _SUMS) or bool(user and _calls(user, _CASTS) and _is_a_term(user))
 
 
 def _can_move(adapter: _Adapter) -> bool:
