@@ -110,7 +110,7 @@ def _adapter(node: fx.Node) -> _Adapter | None:
     if not isinstance(_example(scale), int | float | torch.SymFloat) or not _is_a_term(result):
         return None
     dtype = _example(node).dtype
-    if dtype == torch.float32 and _was_rounded(down.x) and _will_be_rounded(result):
+    if dtype == torch.float32 and _lies_between_roundings(_unmasked(down.x), result):
         dtype = torch.bfloat16
     adapter = _Adapter(down, up, scale, result, _unchanged(down.x), dtype)
     return adapter if _can_move(adapter) else None
@@ -153,17 +153,14 @@ def _unmasked(node: fx.Node) -> fx.Node:
     return _unchanged(node.all_input_nodes[0]) if _is_dropout(node) else node
 
 
-def _was_rounded(node: fx.Node) -> bool:
-    """An input of the graph may be exact, and then the adapter's gradients have all of fp32's digits."""
-    source = _unmasked(node)
-    return source.op != "placeholder" and _example(source).dtype == torch.bfloat16
-
-
-def _will_be_rounded(node: fx.Node) -> bool:
-    user = _only_user(node)
+def _lies_between_roundings(x: fx.Node, result: fx.Node) -> bool:
+    """A layer that is the whole graph may get exact inputs and gradients, and then has all of fp32's digits to lose."""
+    user = _only_user(result)
     if user and _calls(user, _SUMS):
-        return _will_be_rounded(user)
-    return _calls(user, _CASTS) and _example(user).dtype == torch.bfloat16
+        return _lies_between_roundings(x, user)
+    if not (user and _calls(user, _CASTS) and _example(x).dtype == _example(user).dtype == torch.bfloat16):
+        return False
+    return x.op != "placeholder" or any(each.op != "output" for each in user.users)
 
 
 def _stacks(adapters: Sequence[_Adapter]) -> Iterator[list[_Adapter]]:

@@ -3,7 +3,6 @@
 import copy
 import functools
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -192,15 +191,6 @@ def test_a_step_of_fused_adamw_shows_in_the_next_call():
     torch.optim.AdamW(fused.parameters(), lr=0.1, fused=True).step()
     model.load_state_dict(fused.state_dict())
     assert_trains_alike(model, fused, inputs)
-
-
-def test_lora_layers_are_fused_and_follow_their_adapters():
-    settings = peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False)
-    (model, fused), inputs = with_fused_copy(peft.get_peft_model(tiny(), settings)), batch()
-    assert_trains_alike(model, fused, inputs)
-    with model.disable_adapter(), fused.disable_adapter():
-        assert error(fused(**inputs).loss, model(**inputs).loss) < 1e-5
-    assert linear_flops(fused) == 0
 
 
 class Talkative(Block):

@@ -81,7 +81,14 @@ def eligible_plans(work: Workload) -> list[Plan]:
     feasible = list(feasible_plans(work))
     feasible = [plan for plan in feasible if plan.consumers == work.block.hints.schedule] or feasible
     feasible = work.with_hinted_tile(feasible) or feasible
+    feasible = [plan for plan in feasible if not _overhangs(work, plan, feasible)]
     return [plan for plan in feasible if not _drifts(work, plan)] or feasible
+
+
+def _overhangs(work: Workload, plan: Plan, others: list[Plan]) -> bool:
+    """Whether a narrower tile of the same kind is already as wide as the block, as it is for an adapter's rank."""
+    alike = (other for other in others if (other.consumers, other.tile_m) == (plan.consumers, plan.tile_m))
+    return any(work.block.width <= other.tile_n < plan.tile_n for other in alike)
 
 
 def _drifts(work: Workload, plan: Plan) -> bool:
