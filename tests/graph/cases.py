@@ -105,6 +105,11 @@ PRODUCTS = {
         f"x; w; a: {weight('rank, K')}; up: {weight('N, rank')}; alpha: 32; rank: 16",
         "x @ w.T + alpha / rank * (x @ a.T @ up.T)",
     ),
+    "lora after a norm": Case(
+        3,
+        f"x; down; gk: bf16[N]; w: {weight('H, N')}; a: {weight('R, N')}; up: {weight('H, R')}; eps",
+        "h = x @ down\nn = h * torch.rsqrt(h.square().mean(-1, True) + eps) * gk\nreturn n @ w.T + n @ a.T @ up.T",
+    ),
     "gated mlp with a residual": Case(2, "x; w; w2; down", "x + (F.silu(x @ w.T) * (x @ w2.T)) @ down.T"),
     "residual that skips a product": Case(
         3, "x; w; down; w2", "h = x @ w.T\nreturn h + torch.relu(torch.tanh(h) @ down.T) @ w2.T"
