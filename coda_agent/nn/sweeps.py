@@ -42,7 +42,7 @@ def columns_of(two_heads: bool, extras: Sequence[str]) -> list[str]:
     """The statistics of a row. The gradients' programs know by their places those that come before the `extras`."""
     if two_heads:
         return ["loss", "student_lse", "teacher_lse", "gap", *extras]
-    return ["loss", "top", "picked", "pull", *(["unit", "expected"] if "entropy" in extras else []), *extras]
+    return ["loss", "top", "picked", "pull", *(["unit", "depth"] if "entropy" in extras else []), *extras]
 
 
 class _Loss:

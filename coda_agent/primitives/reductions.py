@@ -146,9 +146,14 @@ def _sumexp(elements: Elements) -> Node:
 
 
 def _expectation(elements: Elements) -> Node:
-    """The sum of `softmax(logits) * x`, in one pass. Where `logits` is -inf nothing is added, whatever `x` is. An
-    entropy is `row_logsumexp(z) - row_expectation(z, z)`; such statistics of one tile share their exponentials."""
+    """The sum of `softmax(logits) * x`, in one pass. Where `logits` is -inf nothing is added, whatever `x` is. Such
+    statistics of one tile share their exponentials."""
     return elements.reduced(EXPECTATION) if elements.span else _zero(elements)
+
+
+def _entropy(elements: Elements) -> Node:
+    """The entropy of `softmax(x)`. It is `row_logsumexp(x) - row_expectation(x, x)`, without the cancellation."""
+    return elements.reduced(ENTROPY) if elements.span else _zero(elements)
 
 
 def _zero(elements: Elements) -> Node:
@@ -197,6 +202,7 @@ COUNT = Statistic("count", lambda x: x.new_full(x.shape[:-1], x.shape[-1]))
 VARIANCE = Statistic("var", _or_if_empty(lambda x: x.var(-1, correction=0), math.nan))
 SUMEXP = Statistic("sumexp", lambda x: (x - x.amax(-1, keepdim=True)).exp().sum(-1))
 EXPECTATION = Statistic("expectation", lambda logits, x: (logits.softmax(-1) * x.where(logits != -math.inf, 0)).sum(-1))
+ENTROPY = Statistic("entropy", lambda x: -(x.softmax(-1) * x.log_softmax(-1).where(x != -math.inf, 0)).sum(-1))
 
 SUM = reduction("sum", lambda x: x.sum(-1))
 _define("mean", _mean)
@@ -206,6 +212,7 @@ _define("var", _variance, _variance.__doc__ or "")
 reduction("logsumexp", lambda x: x.logsumexp(-1))
 _define("sumexp", _sumexp, _sumexp.__doc__ or "")
 _define("expectation", _expectation, _expectation.__doc__ or "", ("logits", "x"))
+_define("entropy", _entropy, _entropy.__doc__ or "")
 _position_of("argmax", torch.argmax)
 _position_of("argmin", torch.argmin)
 _define("topk", _top, _top.__doc__ or "")

@@ -53,6 +53,14 @@ def drawn_from(choices, *shape):
     return torch.tensor(choices)[torch.randint(len(choices), shape, generator=torch.Generator().manual_seed(0))]
 
 
+def test_an_entropy_has_no_cancellation_and_leaves_out_minus_infinity(check):
+    x = torch.randn(6, 500, generator=torch.Generator().manual_seed(0))
+    x[0, :400], x[1], x[2], x[3, 7] = -math.inf, -math.inf, -1e9, math.nan
+    x[4:] += 1e4
+    x[5, 300] += 10
+    check("row_entropy(x), row_sumexp(x), column_entropy(x), group_entropy(x, 128)", x)
+
+
 def test_minus_infinity_hides_its_payload_across_whole_tiles(check):
     x, y = torch.randn(2, 5, 500, generator=torch.Generator().manual_seed(0))
     x[0, :400], x[1, 3:], x[2, ::2], x[3], x[4] = -math.inf, -math.inf, -math.inf, -math.inf, -1e9

@@ -53,6 +53,13 @@ def test_errors_over_many_ragged_tiles_are_no_larger_than_pytorchs(frozen):
     assert_accurate(draw((1000,), 264, 3001, torch.bfloat16, "cuda"), frozen, chunk_rows=384)
 
 
+def test_a_confident_rows_entropy_and_its_gradients_are_as_accurate_as_pytorchs_in_fp32():
+    tensors = draw((96,), 64, 300)
+    tensors["x"] = 2.2 * tensors["weight"][tensors["labels"].clamp(min=0)]
+    mine, theirs = partial(ours, outputs=1), partial(plain, outputs=1)
+    assert_as_accurate(results(mine, tensors), results(theirs, tensors), results(theirs, tensors, torch.float64))
+
+
 @HEADS
 def test_masked_classes_add_nothing(frozen):
     tensors = draw((6,), classes=300)

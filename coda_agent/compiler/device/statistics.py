@@ -187,6 +187,40 @@ def expectation_result(fields):
 expectation_fold, expectation_merge = logsumexp_fold, logsumexp_merge
 
 
+@Traits(identity=(-math.inf, 0.0, 0.0), alu=7, sfu=1, serves=TRAITS["logsumexp"].serves)
+@triton.jit
+def entropy_fields(x, mask):
+    """As for a logsumexp; and with the same weights, the sum of the elements' distances below the largest."""
+    x, count = logsumexp_fields(x, mask)
+    return x, count, tl.cast(0.0, tl.float32)
+
+
+@triton.jit
+def below(fields, peak):
+    """The two sums, measured from a higher peak. From a distance of 200 the weight is 0, which infinity would spoil."""
+    gap = fields[0] - finite(peak)
+    return fields[1] * exp(gap), (fields[2] - fields[1] * tl.maximum(gap, -200.0)) * exp(gap)
+
+
+@triton.jit
+def entropy_fold(fields, axis: tl.constexpr):
+    peak = max_fold(fields, axis)[0]
+    weights, distances = below(fields, tl.expand_dims(peak, axis))
+    return peak, tl.sum(weights, axis), tl.sum(distances, axis)
+
+
+@triton.jit
+def entropy_merge(a, b):
+    peak = maximum(a[0], b[0])
+    first, second = below(a, peak), below(b, peak)
+    return peak, first[0] + second[0], first[1] + second[1]
+
+
+@triton.jit
+def entropy_result(fields):
+    return tl.log(fields[1]) + fields[2] / fields[1]
+
+
 @Traits(identity=(0.0, 0.0, 0.0), alu=4)
 @triton.jit
 def var_fields(x, mask):

@@ -5,10 +5,12 @@ def kernel(x, weight, bias, scratch, origin, labels, live, scale, cap, smoothing
         logits, slope = capped(z, scale, cap)
         keep(z, logits, slope, labels, scratch, origin)
         top, total, picked = row_max(logits), row_sumexp(logits), pick(logits, labels, ignore=None)
-        expected, mean_logit, best = row_expectation(logits, logits), row_mean(logits), row_argmax(logits)
+        entropy, mean_logit, best = row_entropy(logits), row_mean(logits), row_argmax(logits)
     lse, surprise = top + log(total), top - picked + log(total)
     loss = surprise + z_loss * lse * lse
     smoothed = (1 - smoothing) * surprise + smoothing * (lse - mean_logit) + z_loss * lse * lse
+    # `unit` and `pull` turn `exp(logits - top)` into the softmax and into the loss's gradient.
+    # Under the softmax, the logits' mean is `top - depth`.
     unit, pull = 1 / total, (1 + 2 * z_loss * lse) / total
-    entropy, is_top = top - expected + log(total), cast(best == labels, fp32)
-    return loss, smoothed, top, picked, pull, unit, expected, entropy, mean_logit, is_top
+    depth, is_top = entropy - log(total), cast(best == labels, fp32)
+    return loss, smoothed, top, picked, pull, unit, depth, entropy, mean_logit, is_top

@@ -51,7 +51,7 @@ def no_entropy(logits, statistics, upstream):
 
 def with_entropy(logits, statistics, upstream):
     # So far below the mean the probability is 0, which an infinite distance would turn into NaN.
-    distance = maximum(logits - per_row(statistics[:, 5]), -200.0)
+    distance = maximum(logits - per_row(statistics[:, 1]) + per_row(statistics[:, 5]), -200.0)
     return distance * (per_row(upstream[:, 1]) * per_row(statistics[:, 4]))
 
 
