@@ -357,7 +357,6 @@ CASES = {
     ),
     "every_logsumexp": every_reduction("logsumexp"),
     "sumexp": every_reduction("sumexp"),
-    "entropy": every_reduction("entropy"),
     "every_expectation": every_reduction("expectation", payload="acc * tile(z)", inputs="z: half[M, N]"),
     # Rounding must not choose an index, so these rank exact numbers, with many ties.
     "every_argmax": every_reduction("argmax", EXACT, inputs="z: half[M, N]"),
@@ -406,6 +405,7 @@ CASES = {
         )
         for width in (16, 48, 128)
     },
+    "entropy": every_reduction("entropy"),
 }
 
 
