@@ -129,6 +129,20 @@ def join_sums(node: Node) -> Node | None:
     return _joined(terms, {addend: _as_product(addend) for addend in terms}) or _joined_under_a_scale(terms)
 
 
+def join_adapters(node: Node) -> Node | None:
+    """`join_sums` where a term is an adapter's, which is too shallow to earn an accumulator at any size."""
+    if not (joined := join_sums(node)):
+        return None
+    sums = (x for x in walk([joined], lambda n: n.args if isinstance(n, Map) else ()) if isinstance(x, Product))
+    return joined if any(map(_has_an_adapter, sums)) else None
+
+
+def _has_an_adapter(node: Product) -> bool:
+    """Whether one left operand comes from a product, and is narrower than both another and the result."""
+    lefts = node.args[::2]
+    return any(left.depth and left.size < min(node.size, max(x.size for x in lefts)) for left in lefts)
+
+
 def _joined_under_a_scale(terms: Sequence[Node]) -> Node | None:
     """`(a @ b) * r + (c @ d) * r`, which is what a deferred norm leaves of a layer and its adapter."""
     scaled = {addend: addend.args for addend in terms if isinstance(addend, Map) and addend.op == "mul"}

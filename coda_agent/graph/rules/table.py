@@ -49,7 +49,9 @@ RULES = (
     Rule(slice_products, optional=True),
     # a @ (r * x) = (a * r.T) @ x, where r has one value a row, x is an input, and a is narrow and comes from a product.
     Rule(_at_each_node(products.scale_the_narrower), optional=True, moves_rounding=True),
-    # a @ b + c @ d is one accumulator, where the products have the same rows, dtype and experts.
+    # a @ b + c @ d is one accumulator, where the products have the same rows, dtype and experts. With an
+    # adapter among them, it always is.
+    Rule(_at_each_node(products.join_adapters)),
     Rule(_at_each_node(products.join_sums), optional=True),
     # sum(a @ b) = a @ sum(b), where the sum is over all rows or all columns, and only linear maps lie between.
     Rule(_at_each_node(products.drop_products), optional=True, moves_rounding=True),
