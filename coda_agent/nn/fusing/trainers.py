@@ -42,8 +42,8 @@ def install(trainer: Any, loss: bool) -> None:
         return
     method = getattr(type(trainer), _METHOD, None)
     if _calls(method, _DISTILLS) and _METHOD not in vars(trainer) and not _other_release():
-        loss = _on_our_loss(method.__globals__[_DISTILLS], _DIVERGENCE, trl_losses.divergence)
-        setattr(trainer, _METHOD, MethodType(_with_globals(method, {_DISTILLS: loss}), trainer))
+        distills = _on_our_loss(method.__globals__[_DISTILLS], _DIVERGENCE, trl_losses.divergence)
+        setattr(trainer, _METHOD, MethodType(_with_globals(method, {_DISTILLS: distills}), trainer))
     elif any(map(_has_own_loss, models(trainer))):
         cause = _other_release() or "it does not compute its loss in a way that we can replace"
         warnings.warn(f"the loss of {type(trainer).__name__} runs unfused: {cause}", stacklevel=3)

@@ -51,11 +51,12 @@ def log_probs(
     """Each row's log-probability, entropy, log of summed squared probabilities, mean logit, and whether it is right."""
     if support_ids is not None or score_ids is not None:
         raise Unlike("it is asked about a set of tokens in each row, as `support_ids` or `score_ids`")
-    operands = _padded(hidden), *_head(hidden, weight, bias, vocab_size)
+    x, tokens = _padded(hidden), _padded(targets, MASKED)
+    weight, bias = _head(hidden, weight, bias, vocab_size)
 
     def statistics(temperature: float, *extras: str) -> dict[str, Tensor]:
         options = _options(logit_scale, final_logit_softcapping, temperature)
-        found = token_statistics(*operands[:2], _padded(targets, MASKED), operands[2], options, extras)
+        found = token_statistics(x, weight, tokens, bias, options, extras)
         return {name: values[: len(hidden)] for name, values in found.items()}
 
     found = statistics(temperature, *[ours for theirs, ours in _EXTRAS.items() if theirs in outputs])
@@ -87,10 +88,10 @@ def divergence(
             teacher_hidden, teacher_bias = tree_map_only(Tensor, lambda x: x * ratio, (teacher_hidden, teacher_bias))
         teacher = _padded(teacher_hidden), *_head(teacher_hidden, teacher_weight, teacher_bias, vocab_size)
     teacher = tree_map_only(Tensor, Tensor.detach, teacher)
-    first, second, entropy = (teacher, student, "teacher_entropy") if beta else (student, teacher, "student_entropy")
-    rows = len(student_hidden)
-    mask = torch.arange(len(student[0]), device=student_hidden.device) < rows
-    found = kl_statistics(*first[:2], *second[:2], first[2], second[2], mask, options, (entropy,))
+    (x, weight, bias), (other_x, other_weight, other_bias) = (teacher, student) if beta else (student, teacher)
+    entropy, rows = "teacher_entropy" if beta else "student_entropy", len(student_hidden)
+    mask = torch.arange(len(x), device=x.device) < rows
+    found = kl_statistics(x, weight, other_x, other_weight, bias, other_bias, mask, options, (entropy,))
     return found["loss"][:rows], found[entropy][:rows]
 
 
