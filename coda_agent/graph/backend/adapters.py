@@ -35,7 +35,7 @@ class _Linear:
     node: fx.Node
     x: fx.Node
     weight: fx.Node
-    bias: fx.Node | None
+    bias: fx.Node | None = None
 
     @property
     def width(self) -> int:
@@ -90,12 +90,12 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 def _linear(node: Any) -> _Linear | None:
     if not _calls(node, (F.linear, *_MATMULS)) or node.kwargs:
         return None
-    x, weight, bias = (*node.args, None)[:3]
+    x, weight, *bias = node.args
     if not all(type(_example(each)).__name__ == "FakeTensor" for each in (node, x, weight)):  # and so no subclass
         return None
     matrix = _example(weight)
     plain = matrix.ndim == 2 and matrix.is_floating_point() and all(isinstance(size, int) for size in matrix.shape)
-    return _Linear(node, x, weight, bias) if plain else None
+    return _Linear(node, x, weight, *bias) if plain else None
 
 
 def _adapter(node: fx.Node) -> _Adapter | None:
@@ -104,6 +104,7 @@ def _adapter(node: fx.Node) -> _Adapter | None:
         return None
     if not 0 < down.width < min(_example(down.weight).numel() // max(down.width, 1), up.width):
         return None
+    scale: Any
     result, scale = node, 1
     if (user := _only_user(node)) and _calls(user, _SCALINGS) and len(user.args) == 2:
         result, scale = user, user.args[user.args[0] is node]
@@ -200,14 +201,15 @@ def _rewritten(stack: Sequence[_Adapter]) -> dict[fx.Node, fx.Node]:
             if missing := adapter.rank - adapter.down.width:
                 rows.append(aten.new_zeros(matrix, [missing, _example(adapter.x).shape[-1]]))
         stacked = torch.cat(rows) if len(rows) > 1 else rows[0]
-        low = F.linear(aten.to(traced(first.x), dtype), aten.to(stacked, dtype))
+        low: Any = F.linear(aten.to(traced(first.x), dtype), aten.to(stacked, dtype))
         low = low if first.scale == 1 else low * traced(first.scale)
     for adapter, start in zip(stack, starts, strict=False):
         with _tracing(adapter.result, adapter.up.node) as traced:
             matrix, zeros = aten.to(adapter.up.matrix(traced), dtype), [start, starts[-1] - start - adapter.down.width]
-            bias = adapter.up.bias and aten.to(traced(adapter.up.bias) * traced(adapter.scale), dtype)
+            bias: Any = adapter.up.bias and aten.to(traced(adapter.up.bias) * traced(adapter.scale), dtype)
             matrix = aten.constant_pad_nd(matrix, zeros) if any(zeros) else matrix
-            found[adapter.result] = F.linear(traced(low.node), matrix, bias).node
+            result: Any = F.linear(traced(low.node), matrix, bias)
+            found[adapter.result] = result.node
     return found
 
 
@@ -215,7 +217,7 @@ def _sum_masked_gradients_first(adapters: Sequence[_Adapter]) -> None:
     """Behind a dropout an adapter's part of `dx` is no term of a sum. With one alias of `x`, they make one tile."""
     aliases: dict[fx.Node, fx.Node] = {}
     for reader in sorted(adapter.x for adapter in adapters if _is_dropout(adapter.x)):
-        if _example(source := _unmasked(reader))._version:
+        if _example(source := _unmasked(reader))._version or not _example(reader).requires_grad:
             continue
         with _tracing(reader, reader) as traced:
             aliases[source] = aliases.get(source) or aten.alias(traced(source)).node

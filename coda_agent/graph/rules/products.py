@@ -145,7 +145,7 @@ def _has_an_adapter(node: Product) -> bool:
 
 def _joined_under_a_scale(terms: Sequence[Node]) -> Node | None:
     """`(a @ b) * r + (c @ d) * r`, which is what a deferred norm leaves of a layer and its adapter."""
-    scaled = {addend: addend.args for addend in terms if isinstance(addend, Map) and addend.op == "mul"}
+    scaled: dict[Node, tuple[Node, ...]] = {x: x.args for x in terms if isinstance(x, Map) and x.op == "mul"}
     for scale in dict.fromkeys(scale for _, scale in scaled.values() if is_broadcast(scale)):
         products = {addend: _as_product(body) for addend, (body, factor) in scaled.items() if factor is scale}
         if total := _joined(terms, products, scale):

@@ -106,6 +106,12 @@ def _partly_without_gradients(x, w, a, b):
     return fixed * (x @ w + x @ a @ b)
 
 
+def _masked_partly_without_gradients(x, w, a, b):
+    with torch.no_grad():
+        fixed = x @ w + F.dropout(x, 1e-12, True, False) @ a @ b
+    return fixed * (x @ w + F.dropout(x, 1e-12, True, False) @ a @ b)
+
+
 @pytest.mark.parametrize(
     ("function", "count"),
     [
@@ -115,8 +121,9 @@ def _partly_without_gradients(x, w, a, b):
         (lambda x, w, a, b: x @ w + x @ a @ b * w[0], 3),
         (_written_in_place, 5),
         (_partly_without_gradients, 6),
+        (_masked_partly_without_gradients, 6),
     ],
-    ids=["matmul", "checkpointed", "a later weight", "a vector", "written in place", "partly without gradients"],
+    ids=["matmul", "checkpointed", "a later weight", "a vector", "written in place", "partly no_grad", "and masked"],
 )
 def test_an_adapter_is_known_by_its_form_and_moves_only_where_it_may(function, count):
     shapes, products = [(5, 24), (24, 32), (24, 4), (4, 32)], []
