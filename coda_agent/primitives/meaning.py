@@ -164,7 +164,13 @@ class Machine:
             index, first = divmod(int(seen.storage_offset()), max(size, 1))
             last = first + sum((length - 1) * stride for length, stride in zip(seen.shape, seen.stride(), strict=True))
             if seen.numel() and last < size and seen.untyped_storage() is blank.untyped_storage():
-                return whole[index].to(self.dtypes["float"]).as_strided(seen.shape, seen.stride(), first)
+                return (
+                    whole[index]
+                    .to(self.dtypes["float"])
+                    .contiguous()
+                    .view(-1)[first:]
+                    .as_strided(seen.shape, seen.stride())
+                )
         return view.of(whole)[expert].to(self.dtypes["float"])
 
     def write(self, store: Store, value: Tensor) -> None:

@@ -57,6 +57,14 @@ def test_a_kernel_that_misreads_or_writes_a_quantized_weight_is_caught(fault, wo
     assert caught.value.failure.ours
 
 
+def test_a_task_in_nf4_is_checked_on_its_packed_weight():
+    text = load_task("gemm_int4").text.replace("{format: int4, group: 128}", "{format: nf4, nested: true}")
+    case = Case(parse_task(text), {"M": 16, "N": 70, "K": 200}, 0)
+    executable = lower(verify(parse(builtin_solution("gemm_int4")), case.arguments), case.arguments, Target.of("cpu"))
+    assert [launch.kind for launch in executable.launches] == ["expand", "gemm"]
+    assert check_kernels(executable, case)["rounding"] < 1
+
+
 def test_a_wrong_layer_of_experts_fails_the_algebra_and_hears_the_routing():
     source = builtin_solution("moe_int4").replace("w_gate.mT, w_up.mT", "w_up.mT, w_gate.mT")
     failure = outcome(load_task("moe_int4"), source).failure

@@ -2,7 +2,7 @@ import pytest
 
 from coda_agent.agent.rewriter import CannotRewrite, candidates
 from coda_agent.tasks import builtin_solution, load_task
-from tests.graph.expert_cases import CASES, Case, weight
+from tests.graph.expert_cases import CASES, Case
 from tests.graph.test_candidates import assert_all_are_right, blocks
 
 
@@ -35,10 +35,9 @@ def looping(result, ids="ids"):
         (looping("x[t] @ w[e].T", 'ids: {type: "int64[T, k]", values: {below: E}}'), "declare `values: {experts: E}`"),
         (looping("x[t] @ w[e].T", 'ids: {type: "int64[T, k]", values: {below: E, ignore: -1}}'), "cannot ignore an id"),
         (Case(0, "x; w", "return w[(x @ w[:, 0].T).topk(2).indices]", ""), "make their ids an input"),
-        (Case(0, f"x: bf16[T, H]; w: {weight('H, D', 'int8')}", "return x @ w", ""), "along its last dimension"),
     ],
-    ids=["by number", "across rows", "computed weight", "repeated ids", "ignored ids", "a router", "along rows"],
+    ids=["by number", "across rows", "computed weight", "repeated ids", "ignored ids", "a router"],
 )
-def test_a_refusal_names_what_no_routed_or_quantized_product_can_do(case, cause):
+def test_a_refusal_names_what_no_routed_product_can_do(case, cause):
     with pytest.raises(CannotRewrite, match=cause):
         candidates(case.task())

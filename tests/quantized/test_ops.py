@@ -45,6 +45,17 @@ def test_an_exported_op_never_dequantizes_and_compiles_once_for_every_number_of_
                 assert max(map(error, function(x, 0.25, w, 3), want)) < 0.005
 
 
+def test_an_exported_ops_backward_pass_takes_the_packed_weight_compiled_or_not(scaled, monkeypatch):
+    w, x = (
+        quantize(torch.randn(72, 136).bfloat16(), "nf4", nested=True),
+        torch.randn(5, 136).bfloat16().requires_grad_(),
+    )
+    want = 1.25 * w.dequantize().double().sum(0).expand_as(x)
+    monkeypatch.delattr(QuantizedTensor, "dequantize")
+    for function in (scaled, torch.compile(scaled, fullgraph=True, backend="aot_eager")):
+        assert error(*torch.autograd.grad(sum(function(x, 0.25, w, 4)).sum(), x), want) < 0.005
+
+
 @pytest.fixture(scope="module")
 def linear():
     """Made as an exported module makes it."""

@@ -39,8 +39,10 @@ def _product(
 
 def replace_dequantizing(graph: fx.Graph) -> None:
     """As in that forward product, a weight is rounded once, to the dtype in which it is multiplied."""
-    for node in [node for node in graph.nodes if _is(node, "dequantize_4bit") and len(node.args[4]) == 2]:
+    for node in [node for node in graph.nodes if _is(node, "dequantize_4bit")]:
         codes, absmax, blocksize, quant_type, shape, _ = node.args
+        if list(map(type, shape)) != [int, int]:  # an embedding's rows, say
+            continue
         last = next(iter(node.users)) if list(map(name_of, node.users)) == ["convert_element_type"] else node
         last = last if last.meta["val"].dtype in (torch.bfloat16, torch.float16, torch.float32) else node
         arguments = [codes, *_factors(absmax)], shape, quant_type, blocksize, last.meta["val"].dtype

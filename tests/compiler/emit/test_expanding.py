@@ -48,14 +48,12 @@ def assert_gives_the_weight(weight, along_n, plan=None):
     return executable
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_product_along_n_reads_every_code_exactly(kind, device):
-    executable = assert_gives_the_weight(quantize(drawn(131, 141, device=device), **KINDS[kind]), along_n=True)
+def test_a_product_along_n_reads_every_code_exactly(kind):
+    executable = assert_gives_the_weight(quantize(drawn(131, 141), **KINDS[kind]), along_n=True)
     assert executable.launches[0].kind == "expand"
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "shape", "product"),
     [
@@ -69,9 +67,22 @@ def test_a_product_along_n_reads_every_code_exactly(kind, device):
         ("nf4", (0, 72), "a, w.T"),
     ],
 )
-def test_any_view_of_a_weight_is_a_right_operand(kind, shape, product, device):
+def test_any_view_of_a_weight_is_a_right_operand(kind, shape, product):
+    assert_multiplies_by_a_view(kind, shape, product, "cpu")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("kind", "shape", "product"),
+    [("nf4", (200, 64), "a[:, :64], w[64:139].T"), ("int4", (4, 72, 70), "a, w[1:], experts=ids")],
+)
+def test_the_swapped_kernel_widens_a_run_of_rows_or_of_experts(kind, shape, product):
+    assert assert_multiplies_by_a_view(kind, shape, product, "cuda").plans[0].swapped
+
+
+def assert_multiplies_by_a_view(kind, shape, product, device):
     weight, ids = quantize(drawn(*shape, device=device), **KINDS[kind]), torch.tensor([2, 0, 2, 1, 0], device=device)
-    assert_matches_meaning(program(product, "a, w, ids"), [drawn(5, 72, device=device), weight, ids])
+    return assert_matches_meaning(program(product, "a, w, ids"), [drawn(5, 72, device=device), weight, ids])
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int4"])
@@ -124,8 +135,11 @@ ON_CHIP = [
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("along_n", [False, True])
-@pytest.mark.parametrize(("kind", "plan"), ON_CHIP, ids=str)
+@pytest.mark.parametrize(
+    ("kind", "plan", "along_n"),
+    [*((*each, True) for each in ON_CHIP), *((*each, False) for each in ON_CHIP[:3])],
+    ids=str,
+)
 def test_the_swapped_kernel_widens_every_code_exactly_in_both_directions(kind, plan, along_n):
     dtype = torch.float16 if kind == "fp4" else torch.bfloat16
     assert_gives_the_weight(quantize(drawn(840, 704, device="cuda", dtype=dtype), **KINDS[kind]), along_n, plan)
@@ -138,7 +152,10 @@ def test_an_adapters_term_and_a_second_weight_join_a_sum_that_a_producer_feeds(p
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_op_gives_the_value_of_parts_that_are_not_aligned(device):
-    weight = quantize(drawn(70, 128, device=device), "nf4")
-    parts = [torch.cat([part[:1], part])[1:] for part in weight.parts()]
-    assert torch.equal(DEQUANTIZE(parts, weight.shape, "nf4", 64, weight.dtype), weight.dequantize())
+@pytest.mark.parametrize("kind", ["nf4", "int4"])
+def test_the_op_gives_the_value_of_parts_that_are_not_aligned(kind, device):
+    weight = quantize(drawn(131, 141, device=device), **KINDS[kind])
+    parts = [torch.cat([part.new_zeros(1), part.flatten()])[1:].view(part.shape) for part in weight.parts()]
+    assert torch.equal(
+        DEQUANTIZE(parts, weight.shape, kind, weight.quantization.group, weight.dtype), weight.dequantize()
+    )

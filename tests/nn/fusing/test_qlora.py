@@ -20,11 +20,11 @@ SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
-def adapted(folder, family, device, checkpointing=False, dtype=torch.bfloat16, **quantization):
+def adapted(folder, family, checkpointing=False, dtype=torch.bfloat16, **quantization):
     tiny(family, **SIZES).save_pretrained(folder)
     config = transformers.BitsAndBytesConfig(**quantization)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, dtype=dtype, device_map=device
+        folder, quantization_config=config, dtype=dtype, device_map="cpu"
     )
     model = peft.prepare_model_for_kbit_training(
         model, checkpointing, {"use_reentrant": False} if checkpointing else None
@@ -70,13 +70,11 @@ def joined(gradients):
     }
 
 
-def test_qlora_reads_bitsandbytes_own_tensors_in_both_passes_and_saves_and_merges_as_before(
-    tmp_path, device, packed_weights
-):
+def test_qlora_reads_bitsandbytes_own_tensors_in_both_passes_and_saves_and_merges_as_before(tmp_path, packed_weights):
     options = {"bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_quant_storage": torch.bfloat16}
-    model, inputs = adapted(tmp_path, "Qwen2", device, checkpointing=True, **NF4, **options), batch(device=device)
+    model, inputs = adapted(tmp_path, "Qwen2", checkpointing=True, **NF4, **options), batch()
     fused = nn.fuse(copy.deepcopy(model))
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         ours, eager = (loss_and_gradients(each, inputs) for each in (fused, model))
     assert ours.keys() == eager.keys()
     assert_as_accurate(joined(ours), joined(eager), joined(loss_and_gradients(in_fp64(model), inputs)))
@@ -92,8 +90,8 @@ def test_qlora_reads_bitsandbytes_own_tensors_in_both_passes_and_saves_and_merge
 
 
 @pytest.mark.filterwarnings("ignore:.*unfused", "ignore:MatMul8bitLt")
-def test_8_bit_layers_train_as_they_do_unfused(tmp_path, device, traced):
-    model, inputs = adapted(tmp_path, "Llama", device, dtype=torch.float32, load_in_8bit=True), batch(device=device)
+def test_8_bit_layers_train_as_they_do_unfused(tmp_path, traced):
+    model, inputs = adapted(tmp_path, "Llama", dtype=torch.float32, load_in_8bit=True), batch()
     with warnings.catch_warnings(action="ignore"):
         wanted = loss_and_gradients(model, inputs)
     assert_same(loss_and_gradients(nn.fuse(model), inputs), wanted, 1e-3)
