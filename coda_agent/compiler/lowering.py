@@ -49,7 +49,7 @@ class Launch:
 
     @property
     def name(self) -> str:
-        return self.kind if self.plan is None else f"block {self.block + 1}"
+        return self.kind if self.block is None or self.kind == "expand" else f"block {self.block + 1}"
 
     @property
     def source(self) -> str:

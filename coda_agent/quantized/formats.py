@@ -73,6 +73,7 @@ def part_names(held: Quantization) -> tuple[str, ...]:
 
 def part_types(shape: Sequence[int], dtype: torch.dtype, held: Quantization) -> dict[str, tuple[Shape, torch.dtype]]:
     """There are scales for the padding too, so that a kernel reads whole blocks."""
+    types: list[tuple[Shape, torch.dtype]]
     if held.tabled:
         count, groups = -(-math.prod(shape) // 2), -(-math.prod(shape) // held.group)
         types = [((count,), torch.uint8), ((groups,), torch.uint8 if held.nested else torch.float32)]

@@ -212,7 +212,7 @@ def restore(
 
 
 def _order(held: Quantization) -> tuple[packing.Order, packing.Order] | None:
-    return None if held.tabled else packing.code_order(held.bits), packing.scale_order()
+    return None if held.tabled else (packing.code_order(held.bits), packing.scale_order())
 
 
 def _read_only(writer: object) -> InputError:

@@ -55,10 +55,9 @@ def keep_packed(module: fx.GraphModule) -> None:
 
 
 def _rounds(node: fx.Node) -> bool:
-    dtypes = (
-        [each.meta["val"].dtype for each in (node.args[0], node)] if name_of(node) == "convert_element_type" else []
-    )
-    return dtypes in ([torch.float32, torch.bfloat16], [torch.float32, torch.float16])
+    if name_of(node) != "convert_element_type" or node.all_input_nodes[0].meta["val"].dtype != torch.float32:
+        return False
+    return node.meta["val"].dtype in (torch.bfloat16, torch.float16)
 
 
 def sources(place: Place) -> dict[int, fx.Node]:
