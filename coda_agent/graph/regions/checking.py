@@ -29,6 +29,7 @@ from coda_agent.primitives.sizes import named
 _FEW = {"cpu": (37, 22), "cuda": (293, 22)}  # rows; on a GPU, several tiles and an edge
 _SEQUENCES = (3, 2, 5, 7)
 _TINY, _LARGE = 2.0**-10, 32.0
+_LARGEST_TERM = _LARGE**8  # anything larger is a mask or an exponential, and no product of large values
 _MEAN = 32.0  # of the rows that a LayerNorm gets, in a second run of the kernels
 _MOST_ROWS = 1 << 17
 _MOST_MARKS = 8
@@ -144,17 +145,23 @@ def _fault(region: Region, syntax: Syntax, trial: _Trial, seed: int, device: tor
     returned = [(view.dtype, tuple(view.shape)) for view in program.outputs]
     if returned != (wanted := [(value.dtype, value.shape_at(trial.sizes)) for value in region.outputs]):
         return f"it returns {_listed(returned)}, and the region returns {_listed(wanted)}"
-    wide = [
-        x.double().mul_(1 if is_weight else trial.scale or 1) if _is_float(x) else x
-        for x, is_weight in zip(arguments, region.weights, strict=True)
-    ]
+    wide = [x.double() if _is_float(x) else x for x in arguments]
+    if trial.scale is not None:  # a function that saturates would leave the ties of 16-bit numbers for a ranking
+        generator = torch.Generator(device).manual_seed(seed)
+        wide = [
+            comparison.shaken(x, comparison.NUDGE, generator).mul_(trial.scale) if _is_float(x) and not is_weight else x
+            for x, is_weight in zip(wide, region.weights, strict=True)
+        ]
     exact = region(*wide, wide=True)
     for value, got, want in zip(region.outputs, meaning(program, wide), exact, strict=True):
         if trial.scale is None and not want.isfinite().any():
             return f"`{value.name}` cannot be compared, since the region itself gives no finite number"
+        leeway: Tensor | float = 0.0
         if trial.scale is not None and want.is_floating_point():  # at the edge of fp64's range, two right forms differ
             got, want = (x.where(want.isfinite(), 0) for x in (got, want))
-        if report := comparison.check_algebra(got, want).report:
+            if trial.scale == _LARGE:  # and where the region's own `1 - tanh(x)` cancels beside a huge factor
+                leeway = comparison.FP64_NOISE * want.abs().max().clamp(max=_LARGEST_TERM)
+        if report := comparison.check_algebra(got, want, leeway).report:
             return f"`{value.name}` is wrong: {report}"
     del wide
     if trial.scale is not None:

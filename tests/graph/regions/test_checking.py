@@ -63,6 +63,16 @@ def test_inputs_that_must_be_positive_or_in_range_are_drawn_so():
     assert check(region, programs(region)[0], "cpu") is None
 
 
+def test_a_right_program_passes_where_the_region_itself_cancels_on_large_values():
+    def function(x, w, t, u):
+        slope = torch._decomp.decompositions.gelu_backward((x @ w) * u.square().square() * u.square(), t, "tanh")
+        return slope, torch.nn.functional.gelu(t, approximate="tanh") * (x @ w)
+
+    shapes = (5, 16), (16, 96), (5, 96), (5, 96)
+    region = only_region(function, *(normal(*shape, dtype=torch.bfloat16) for shape in shapes))
+    assert check(region, programs(region)[0], "cpu") is None
+
+
 def test_it_works_under_fake_tensors_and_autocast_and_leaves_the_generator_alone(region):
     state = torch.get_rng_state()
     with FakeTensorMode(), torch.autocast("cpu", torch.float16), torch.device("meta"), torch.inference_mode():
