@@ -21,16 +21,16 @@ from coda_agent import nn
 from coda_agent.bench import figures, pool
 from coda_agent.bench.figures import Row, Tables
 from coda_agent.bench.shrinking import VOCABULARY, tiny_model
+from coda_agent.bench.ties import without_ties
 from coda_agent.errors import InputError, one_line
 from coda_agent.nn import fusing
 
-VERDICTS = ("whole", "partly", "undecided", "wrong", "unfinished", "not built")
-WHOLE, PARTLY, UNDECIDED, WRONG, UNFINISHED, UNBUILT = VERDICTS
+VERDICTS = ("whole", "partly", "wrong", "unfinished", "not built")
+WHOLE, PARTLY, WRONG, UNFINISHED, UNBUILT = VERDICTS
 ALLOWED = 1.5  # times eager's own error
 # One batch's errors vary widely in a model this small. So batches are added while some ratio is too high.
 LEAST_BATCHES, MOST_BATCHES = 2, 24
-_JUMP, _MOST_BY_LUCK = 5, 100  # times eager's usual error; and times its root mean square
-_TOKENS = (2, 16)
+_TOKENS, _WORDS = (2, 16), range(8, VOCABULARY)  # the first few are special
 _REGION, _LOSS, _LAYER, _BACKWARD = "coda_agent::region", "coda_agent::cross_entropy", "a layer", "the backward pass"
 
 Errors = dict[str, list[Tensor]]  # of the loss and of each gradient, for each batch: ours, and eager's
@@ -71,7 +71,7 @@ def _in_a_worker(seconds: int, job: pool.Job[str], blame: pool.Blame) -> Any:
 def judge(model_type: str, device: str) -> Row:
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
-    batches = torch.randint(8, VOCABULARY, (MOST_BATCHES, *_TOKENS)).to(device)
+    batches = torch.randint(_WORDS.start, _WORDS.stop, (MOST_BATCHES, *_TOKENS)).to(device)
     try:
         eager = tiny_model(model_type).to(device, torch.bfloat16)
         exact = copy.deepcopy(eager).double()
@@ -81,6 +81,7 @@ def judge(model_type: str, device: str) -> Row:
             finite = all(x.isfinite().all() for x in first.values())
             if not (finite and torch.allclose(first["loss"], second["loss"], 1e-4)):
                 raise InputError("its own loss is random or not finite")
+        batches = without_ties(batches.flatten(0, 1), eager, exact, _WORDS).view_as(batches)
     except Exception as error:
         return _row(model_type, UNBUILT, one_line(error))
     try:
@@ -93,7 +94,7 @@ def judge(model_type: str, device: str) -> Row:
         return _row(model_type, WRONG, one_line(error))
     worst, ratio = _worst_ratio(errors)
     if not ratio <= ALLOWED:
-        return _row(model_type, *_excess(errors, worst, ratio))
+        return _row(model_type, WRONG, f"{worst} is {ratio:.3g} times as far from fp64 as eager's")
     note = next((text for text in (str(warning.message) for warning in warned) if "unfused" in text), missing)
     return _row(model_type, PARTLY if note else WHOLE, note, ratio)
 
@@ -128,21 +129,11 @@ def _errors(fused: Any, eager: Any, exact: Any, batches: Tensor) -> Errors:
     return found
 
 
-def _worst_ratio(errors: Errors, size: Callable[[Tensor], Tensor] = lambda x: x.norm(dim=0)) -> tuple[str, float]:
-    """Of the loss and the gradients, the one whose error is largest beside eager's, by default in root mean square."""
-    sizes = {name: size(torch.stack(each)) for name, each in errors.items()}
+def _worst_ratio(errors: Errors) -> tuple[str, float]:
+    """Of the loss and the gradients, the one whose error is largest beside eager's, in root mean square."""
+    sizes = {name: torch.stack(each).norm(dim=0) for name, each in errors.items()}
     ratios = {name: float((a / b).nan_to_num(torch.inf)) if a else 0.0 for name, (a, b) in sizes.items()}
     return max(ratios.items(), key=lambda pair: pair[1])
-
-
-def _excess(errors: Errors, worst: str, ratio: float) -> tuple[str, str]:
-    """A rounding may send a token to another expert, in either model. A few such batches outweigh all the rest."""
-    note = f"{worst} is {ratio:.3g} times as far from fp64 as eager's"
-    if ratio > _MOST_BY_LUCK or _worst_ratio(errors, lambda x: x.median(0).values)[1] > ALLOWED:
-        return WRONG, note
-    each = torch.stack(errors[worst])
-    ours, theirs = (each > _JUMP * each[:, 1].median()).sum(0).tolist()
-    return UNDECIDED, f"{note}, but not in the median. It jumps in {ours} of {len(each)} batches, eager's in {theirs}"
 
 
 def _missing(fused: Any, tokens: Tensor) -> str:

@@ -123,6 +123,7 @@ def race_workload(job: Job[Workload], blame: Blame, machine: Machine) -> dict[st
     results = dict(job.settled)
     with host.exclusive(), machine.lock.exclusive():
         for name, timing in race(steps, machine.clock, BURST, ungraphed=steps).items():
+            print(f"{time.strftime('%X')} {job.case.name}: profiling {name}", flush=True)
             costs: dict[str, Any] = {"kernels_us": _kernels_us(steps[name]), "peak_mib": peak_mib(steps[name])}
             results[name] = Stepped(status="timed", us=timing.us, spread=timing.spread, error=errors[name], **costs)
     return results
@@ -183,6 +184,9 @@ def _kernels_us(step: Run, repeats: int = 5) -> float:
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()
+    print(
+        profile.key_averages().table(sort_by="device_time_total", row_limit=40, max_name_column_width=100), flush=True
+    )
     on_gpu = [event.time_range for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     return covered([(span.start, span.end) for span in on_gpu]) / repeats
 

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from coda_agent import nn
 from coda_agent.bench import models
 from coda_agent.bench.shrinking import tiny_model
+from coda_agent.bench.ties import without_ties
 
 
 def test_a_shrunk_model_keeps_a_layer_of_each_kind():
@@ -30,12 +32,19 @@ def test_one_gradient_that_is_a_tenth_off_is_wrong(monkeypatch):
     assert row["verdict"] == "wrong" and "h.1.ln_2.bias" in row["note"]
 
 
-@pytest.mark.parametrize(("odd", "verdict"), [(30.0, "undecided"), (float("nan"), "wrong")])
-def test_a_jump_in_one_batch_is_neither_passed_nor_called_wrong(odd, verdict, monkeypatch):
-    errors = [*torch.ones(23, 2), torch.tensor([odd, 1.0])]
-    monkeypatch.setattr(nn, "fuse", lambda model: model)
-    monkeypatch.setattr(models, "_errors", lambda *_: {"loss": errors})
-    assert models.judge("gpt2", "cpu")["verdict"] == verdict
+def test_tokens_are_drawn_so_that_no_rounding_changes_their_experts():
+    torch.manual_seed(0)
+    eager = tiny_model("mixtral").bfloat16()
+    exact = copy.deepcopy(eager).double()
+    exact.set_experts_implementation("eager")
+
+    def changes(tokens):
+        rough, right = (torch.cat(model(tokens, output_router_logits=True).router_logits) for model in (eager, exact))
+        return (rough.topk(2).indices.sort().values != right.topk(2).indices.sort().values).sum()
+
+    tokens = torch.randint(8, 128, (48, 16))
+    assert changes(tokens) > 0
+    assert changes(without_ties(tokens, eager, exact, range(8, 128))) == 0
 
 
 def test_an_unknown_type_is_refused(cli):

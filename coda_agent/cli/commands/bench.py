@@ -265,7 +265,7 @@ def models(
     if not find_spec("transformers"):
         raise InputError("bench models needs transformers: pip install 'coda-agent[hf]'")
     from coda_agent.bench import figures
-    from coda_agent.bench.models import UNDECIDED, UNFINISHED, WRONG, measure, select
+    from coda_agent.bench.models import UNFINISHED, WRONG, measure, select
 
     chosen = select(types or ())
 
@@ -274,7 +274,7 @@ def models(
         return {"gpu": machine.name if machine.clock else "cpu", "tables": tables}
 
     result = _publish("models", sweep, out, json, "transformers", needs_gpu=False)
-    raise typer.Exit(int(any(row["verdict"] in (WRONG, UNDECIDED, UNFINISHED) for row in result["tables"]["Models"])))
+    raise typer.Exit(int(any(row["verdict"] in (WRONG, UNFINISHED) for row in result["tables"]["Models"])))
 
 
 @bench.command()
