@@ -16,6 +16,7 @@ from torch._inductor.virtualized import V
 
 from coda_agent.graph.backend.donating import compiler_settings
 from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, read_seeds_in_place, seed_dropouts
+from coda_agent.graph.backend.masks import drop_plain_masks
 from coda_agent.graph.backend.patches import multiply_patches
 from coda_agent.graph.regions.kinds import is_view
 from coda_agent.graph.saving import partition
@@ -59,6 +60,7 @@ def compile_with(
             return (finish or _finish)(graph, inputs, **keywords)
 
     multiply_patches(graph_module)
+    drop_plain_masks(graph_module)
     patches = SETTINGS | _patches(example_inputs, settings, finish)
     with config.patch(patches):
         decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in WHOLE}
