@@ -32,7 +32,8 @@ def test_each_run_in_the_example_library_solves_one_of_its_tasks():
     library = Library.open(ROOT / "examples/gemma-3-1b/library")
     records = [read_record(folder) for folder in library.folder.glob("runs/claude/*")]
     assert records and all(record.best for record in records)
-    assert {record.task.text for record in records} <= {entry.task.read_text() for entry in library.entries}
+    authored = [entry for entry in library.entries if entry.author == "outside:claude"]
+    assert {record.task.text for record in records} == {entry.task.read_text() for entry in authored}
 
 
 def test_loading_a_task_says_to_solve_it_first():

@@ -1,0 +1,2 @@
+key: "554c4ef168589975b1bfa1a7479b0486"
+passes: [forward]
