@@ -18,6 +18,7 @@ from coda_agent.graph.backend import bitsandbytes
 from coda_agent.graph.backend.adapters import join_adapters
 from coda_agent.graph.backend.donating import compiler_settings
 from coda_agent.graph.backend.dropout import DROPOUT, bernoulli, read_seeds_in_place, seed_dropouts
+from coda_agent.graph.backend.masks import drop_plain_masks
 from coda_agent.graph.backend.patches import multiply_patches
 from coda_agent.graph.backend.weights import keep_packed
 from coda_agent.graph.regions.kinds import is_view
@@ -64,6 +65,7 @@ def compile_with(
 
     multiply_patches(graph_module)
     join_adapters(graph_module)
+    drop_plain_masks(graph_module)
     patches = SETTINGS | _patches(example_inputs, settings, finish)
     with config.patch(patches):
         decompositions = {op: rule for op, rule in select_decomp_table().items() if op not in WHOLE}
