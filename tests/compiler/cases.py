@@ -452,7 +452,6 @@ WEIGHT_CASES = {
             out = store(x * y)
         return out
         """,
-        on_hopper=False,
     ),
     "quantized_batches": Case(
         "a: half[2, M, K]; w: half[3, N, K] as int8/64",

@@ -93,8 +93,16 @@ def test_few_rows_are_widened_on_chip_and_many_are_expanded_and_the_tuner_decide
         return candidate_plans(verify(parse(program(product)), arguments), arguments, H100)[0]
 
     assert all(plan.swapped and not plan.expanded for plan in plans(128))
-    assert [plans(1024)[at].expanded for at in (0, -1)] == [False, True]
+    assert [plans(1024 if kind == "nf4" else 4096)[at].expanded for at in (0, -1)] == [False, True]
     assert [plans(8192)[at].expanded for at in (0, -1)] == [True, False]
+
+
+def test_two_weights_are_expanded_together_only_where_the_activations_are_as_large():
+    def may_expand(rows):
+        source, arguments = sums("nf4", TWO_GRADIENTS, rows, 8192, "meta")
+        return any(plan.expanded for plan in candidate_plans(verify(parse(source), arguments), arguments, H100)[0])
+
+    assert (may_expand(2048), may_expand(4096)) == (False, True)
 
 
 def test_only_the_rows_that_a_block_reads_are_expanded():

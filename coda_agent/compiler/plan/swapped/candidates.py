@@ -24,8 +24,9 @@ RESERVED_SHARED_BYTES = 2048
 # With a producer: the tokens, and the columns of all accumulators. A taller tile widens each weight less often.
 FED_TILINGS = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128))
 LEAST_FED_ROWS, MOST_SPLIT_WAVES = 128, 2
+BUSY = 0.75  # the share of multiprocessors from which such a plan is the likeliest
 # What a column of a tile costs, in products with one token: to widen a weight, and to hand a share's result over.
-WIDENING_TOKENS, HANDING_OVER = 48, 512
+WIDENING_TOKENS, HANDING_OVER = 128, 768
 FED_STEPS, FED_STAGES, LEAST_FED_STAGES = (128, 64), 6, 3  # the longer step of K is faster, where its ring fits
 # The columns of all a tile's accumulators, the step of K, the stages and the warps: by whether the weights are
 # quantized, and whether a tile has few tokens.
@@ -50,7 +51,13 @@ def swapped_plans(work: Workload) -> list[Plan]:
     ranked = sorted(times, key=times.__getitem__)[:SHORTLIST]
     ranked = [plan for plan in ranked if times[plan] < times[ranked[0]] * (1 + MODEL_ERROR)]
     fed = with_producer(work)[:2]
-    return [*ranked[: SHORTLIST - len(fed)], *fed]
+    ranked = ranked[: SHORTLIST - len(fed)]
+    busy = fed and _programs(work, fed[0]) >= BUSY * work.target.multiprocessors
+    return [*fed, *ranked] if busy else [*ranked, *fed]
+
+
+def _programs(work: Workload, plan: Plan) -> int:
+    return work.tile_count(plan.tile_m, plan.tile_n) * plan.split_k
 
 
 def with_producer(work: Workload) -> list[Plan]:
@@ -73,7 +80,7 @@ def with_producer(work: Workload) -> list[Plan]:
                 break
 
     def waves(plan: Plan) -> int:
-        return ceil_div(work.tile_count(plan.tile_m, plan.tile_n) * plan.split_k, work.target.multiprocessors)
+        return ceil_div(_programs(work, plan), work.target.multiprocessors)
 
     def time(plan: Plan) -> float:
         product = (plan.tile_m + WIDENING_TOKENS) * sum(loop.depth for loop in loops) / plan.split_k

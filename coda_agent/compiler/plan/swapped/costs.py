@@ -11,7 +11,8 @@ MEMORY, CACHE, INTAKE, FILLING = 2740, 9670, 278, 770
 # Nanoseconds: for a launch, for a program's start, for a copy to land from memory and from L2, for a step's barriers.
 LAUNCH, START, COLD_LATENCY, WARM_LATENCY, BARRIERS = 1040, 306, 890, 360, 77
 SETUP = 250  # of a multiprocessor's time, for each program
-WIDENING, LOOKING_UP = 68, 120  # of one block of weights, and of one that is tabled or taken along N
+# Of one block of weights, by whether they are tabled and whether the product runs along N.
+WIDENING = {(False, False): 68, (False, True): 130, (True, False): 190, (True, True): 270}
 PRODUCT, LEAST_CHARGED = 1.29, 40  # of one block by one token, and the fewest tokens that a block is charged for
 # How much of the shorter of a step's two halves shows: if its products stay in flight, and if they do not.
 OVERLAPPED, DRAINED = 0.1, 0.58
@@ -40,7 +41,7 @@ def nanoseconds(work: Workload, plan: Plan, bandwidth: float = MEMORY) -> float:
         in_flight, column = geometry.keeps_products_in_flight(loop, plan), geometry.weight_bytes(loop, plan.tile_k)
         size = plan.tile_n * column + 2 * tokens * plan.tile_k
         blocks, lead = plan.tile_n * plan.tile_k / BLOCK**2, plan.stages - in_flight
-        each = (LOOKING_UP if x.along_n or x.quantization.tabled else WIDENING for x in loop.packed.values())
+        each = (WIDENING[weight.quantization.tabled, weight.along_n] for weight in loop.packed.values())
         loading, widening = size / INTAKE, blocks * sum(each)
         product = blocks * len(loop.rights) * PRODUCT * max(plan.tile_m, LEAST_CHARGED)
         busy = _longest(loading, widening, product)
