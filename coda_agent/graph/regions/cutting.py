@@ -26,6 +26,7 @@ from coda_agent.graph.regions.searching import programs, refusing
 
 _BARE = "a product with nothing to fuse stays with cuBLAS"
 _FAR = "no product's epilogue can take it"
+_MOST_CHAINED = 6  # each may need a block, and the search grows steeply with those: Sinkhorn's iteration has dozens
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,21 @@ def _reason(node: fx.Node, flow: Flow) -> str:
 
 
 def _accepted(members: Sequence[fx.Node], outputs: Sequence[fx.Node], flow: Flow) -> Place:
+    if _chained_reductions(members, flow) > _MOST_CHAINED:
+        raise CannotRewrite(f"it is in a chain of more than {_MOST_CHAINED} reductions")
     with refusing():
         place = extract(dict.fromkeys(members), outputs, flow)
     programs(place.region)
     return place
+
+
+def _chained_reductions(members: Sequence[fx.Node], flow: Flow) -> int:
+    """The most on any one path."""
+    depth: dict[fx.Node, int] = {}
+    for node in members:
+        before = max((depth.get(each, 0) for each in flow.inputs[node]), default=0)
+        depth[node] = before + (flow.kinds[node] is Kind.REDUCTION)
+    return max(depth.values())
 
 
 def _culprit(members: list[fx.Node], outputs: list[fx.Node], flow: Flow, reason: str) -> tuple[fx.Node, str]:

@@ -243,3 +243,15 @@ def test_a_random_graph_and_its_gradients_keep_their_results(seed, unsearched):
     others = [normal(2, 7, 16), W, W.T / 2, normal(2, 7, 16) / 2] * bool(dynamic)
     found, _ = assert_same_results(with_gradients(function), X, W, W.T / 2, X / 2, dynamic=dynamic, others=others)
     assert found.places
+
+
+def test_most_of_a_long_chain_of_reductions_is_left_out(unsearched):
+    def balanced(x, w):
+        plan = (x @ w).exp().unflatten(-1, (4, 4))
+        for turn in range(20):
+            plan = plan / plan.sum(-1 - turn % 2, keepdim=True)
+        return plan
+
+    found = cut(traced(balanced, X, W))
+    assert [names(place.nodes).count("sum") for place in found.places] == [6]
+    assert "it is in a chain of more than 6 reductions" in found.left_out.values()
