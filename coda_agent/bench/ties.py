@@ -17,7 +17,7 @@ class _Rankings(TorchDispatchMode):
     """For each choice of the best few, the scores of the last that is chosen and of the first that is not."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.edges: list[Tensor] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
