@@ -122,7 +122,7 @@ def _steps(case: Case, device: torch.device) -> dict[str, Step]:
         return loss.detach(), *torch.autograd.grad(loss, inputs[: 1 + case.trained])
 
     ours, plain = LOSSES[case.loss]
-    rivals = {"compile": torch.compile(plain, dynamic=False, fullgraph=True)}
+    rivals = {name: torch.compile(formula, dynamic=False, fullgraph=True) for name, formula in plain.items()}
     rivals |= _liger(case.loss) if find_spec("liger_kernel") else {}
     return {name: partial(step, each, name in rivals and case.masked > 0) for name, each in (ours | rivals).items()}
 
@@ -150,7 +150,7 @@ def _in_fp64(case: Case, device: torch.device) -> list[Tensor]:
     inputs = [t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in inputs]
     kept, total = (inputs[2] != -100).nonzero()[:, 0], inputs[0].new_zeros(())
     for rows in kept.split(REFERENCE_ROWS):
-        found = LOSSES[case.loss][1](*_rows_of(inputs, rows))
+        found = LOSSES[case.loss][1]["compile"](*_rows_of(inputs, rows))
         (part := (found[0] if isinstance(found, tuple) else found) * len(rows) / len(kept)).backward()
         total += part.detach()
     return [total, *(tensor.grad for tensor in inputs if tensor.grad is not None)]
@@ -181,6 +181,15 @@ def _log_probs(x: Tensor, weight: Tensor, tokens: Tensor, advantages: Tensor) ->
     log_probs = _logits(x, weight).log_softmax(-1)
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     return _policy_loss(log_probs.gather(-1, tokens[:, None])[:, 0], entropy, tokens, advantages)
+
+
+def _log_probs_by_lse(x: Tensor, weight: Tensor, tokens: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+    """All its steps are reductions along rows, so that Inductor need write out no whole `log_softmax`."""
+    logits = _logits(x, weight)
+    lse = logits.logsumexp(-1)
+    entropy = lse - ((logits - lse[:, None]).exp() * logits).sum(-1)
+    picked = torch.where(torch.arange(len(weight), device=x.device) == tokens[:, None], logits, 0.0).sum(-1)
+    return _policy_loss(picked - lse, entropy, tokens, advantages)
 
 
 def _our_log_probs(x: Tensor, weight: Tensor, tokens: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
@@ -235,8 +244,8 @@ def _liger(loss: str) -> dict[str, Contender]:
 
 
 # For each loss: our ways to compute it, and PyTorch's.
-LOSSES: dict[str, tuple[dict[str, Contender], Contender]] = {
-    "cross_entropy": ({"ours": nn.linear_cross_entropy}, _cross_entropy),
-    "log_probs": ({"ours": _our_log_probs}, _log_probs),
-    "kl": ({"ours": _our_kl, "ours, by row": _our_kl_by_row}, _kl),
+LOSSES: dict[str, tuple[dict[str, Contender], dict[str, Contender]]] = {
+    "cross_entropy": ({"ours": nn.linear_cross_entropy}, {"compile": _cross_entropy}),
+    "log_probs": ({"ours": _our_log_probs}, {"compile": _log_probs, "compile, by logsumexp": _log_probs_by_lse}),
+    "kl": ({"ours": _our_kl, "ours, by row": _our_kl_by_row}, {"compile": _kl}),
 }

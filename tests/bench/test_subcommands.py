@@ -141,7 +141,7 @@ def test_losses_times_no_loss_that_is_less_accurate_than_torch_compiles(bench, s
     def blurred(x, weight, tokens):
         return losses._cross_entropy(x + 0.05 * (x - x.detach()), weight, tokens)
 
-    wrong = {"cross_entropy": ({"ours": blurred}, losses._cross_entropy)}
+    wrong = {"cross_entropy": ({"ours": blurred}, {"compile": losses._cross_entropy})}
     status, error = bench(losses, LOSSES=wrong, fill_caches=lambda _: None, **small_head)
     assert status == 1 and "ours differs from fp64 at cross_entropy, trained head, 50% masked" in error
 
