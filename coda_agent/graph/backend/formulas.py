@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,6 +17,7 @@ aten = torch.ops.aten
 _NUMBERS = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul, aten.eq: sympy.Eq}
 _NUMBERS |= {aten.ne: sympy.Ne, aten.lt: sympy.Lt, aten.le: sympy.Le, aten.gt: sympy.Gt, aten.ge: sympy.Ge}
 _TRUTHS = {aten.bitwise_and: sympy.And, aten.logical_and: sympy.And}
+_LARGEST = 2**31  # a constant such as `sys.maxsize` may overflow, and a formula never does
 
 
 class NoFormula(Exception):
@@ -27,7 +29,7 @@ def size_of(size: Any) -> Any:
 
 
 class Formulas(TorchDispatchMode):
-    """Follows the operators that run under it. Only truths and 64-bit integers have formulas, so nothing overflows."""
+    """Follows the operators that run under it. Only truths and 64-bit integers have formulas."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -43,12 +45,12 @@ class Formulas(TorchDispatchMode):
 
     def at(self, value: Any, index: Sequence[Any]) -> Any:
         """An element of a tensor or of a number, as it is broadcast."""
-        if isinstance(value, int | torch.SymInt):
+        if isinstance(value, torch.SymInt) or (isinstance(value, int) and abs(value) <= _LARGEST):
             return size_of(value)
         if not isinstance(value, Tensor) or value not in self._known:
             raise NoFormula
         pairs = zip(value.shape, index[len(index) - value.ndim :], strict=True)
-        return self._known[value]([sympy.S.Zero if size_of(size) == 1 else i for size, i in pairs])
+        return self._known[value]([sympy.S.Zero if statically_known_true(size == 1) else i for size, i in pairs])
 
     def _formula(self, op: Any, result: Tensor, args: Sequence[Any]) -> Formula:
         at, truths = self.at, [isinstance(x, Tensor) and x.dtype == torch.bool for x in args]
@@ -61,11 +63,15 @@ class Formulas(TorchDispatchMode):
                 return lambda index: at(x, index)
             case aten.unsqueeze, [x, dim]:
                 return lambda index: at(x, [i for d, i in enumerate(index) if d != dim % result.ndim])
-            case aten.slice, [x, dim, start, *rest] if len(rest) < 2 and size_of(start or 0).is_nonnegative:
-                return lambda index: at(x, _moved(index, dim, size_of(start or 0)))
+            case aten.slice, [x, dim, start, *rest] if len(rest) < 2 and (
+                start is None or at(start, ()).is_nonnegative
+            ):
+                return lambda index: at(x, _moved(index, dim, 0 if start is None else at(start, ())))
+            case aten.tril, [x] if all(truths):
+                return lambda index: sympy.And(at(x, index), index[-1] <= index[-2])
             case aten.index, [x, [*picks]] if len(picks) == x.ndim:
                 return lambda index: at(x, [_natural(at(pick, index)) for pick in picks])
-            case aten.cat, [[first, second], dim]:
+            case aten.cat, [[first, second], dim] if first.ndim == second.ndim:
                 return self._joined(first, second, dim)
             case aten.cumsum, [x, _] if at(x, indices(x.ndim)) in (sympy.false, 0):
                 return lambda index: sympy.S.Zero
