@@ -32,8 +32,8 @@ class Formulas(TorchDispatchMode):
     """Follows the operators that run under it. Only truths and 64-bit integers have formulas."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._known: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        super().__init__()
+        self._known: Any = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
