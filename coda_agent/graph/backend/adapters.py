@@ -6,19 +6,21 @@ This changes Dynamo's graph, so autograd derives a backward pass of the same for
 - Adapters that read one `x` share one product, with their `a`s stacked. Each `b` gets zeros for the others' columns.
   So `x` is read once in each pass, and accumulators that share `x` share all their left operands.
 - Each rank is padded with zeros to whole rows for TMA.
-- An fp32 adapter between two roundings to bf16 multiplies in bf16, as it would under autocast.
+- An fp32 adapter of a bf16 layer multiplies in bf16, as it would under autocast.
 """
 
 import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch._subclasses import FakeTensor
+
+from coda_agent.graph.backend.tracing import example, tracing
 
 aten = torch.ops.aten
 
@@ -39,7 +41,7 @@ class _Linear:
 
     @property
     def width(self) -> int:
-        return _example(self.node).shape[-1]
+        return example(self.node).shape[-1]
 
     def matrix(self, traced: Any) -> Any:
         """As [out, in]."""
@@ -75,10 +77,6 @@ def join_adapters(graph_module: fx.GraphModule) -> None:
             module.recompile()
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
 def _calls(node: Any, targets: Sequence[Any]) -> bool:
     return isinstance(node, fx.Node) and node.op in ("call_function", "call_method") and node.target in targets
 
@@ -91,9 +89,9 @@ def _linear(node: Any) -> _Linear | None:
     if not _calls(node, (F.linear, *_MATMULS)) or node.kwargs:
         return None
     x, weight, *bias = node.args
-    if not all(type(_example(each)).__name__ == "FakeTensor" for each in (node, x, weight)):  # and so no subclass
+    if not all(type(example(each)) is FakeTensor for each in (node, x, weight)):  # and so no subclass
         return None
-    matrix = _example(weight)
+    matrix = example(weight)
     plain = matrix.ndim == 2 and matrix.is_floating_point() and all(isinstance(size, int) for size in matrix.shape)
     return _Linear(node, x, weight, *bias) if plain else None
 
@@ -102,31 +100,36 @@ def _adapter(node: fx.Node) -> _Adapter | None:
     """The one whose second product this is."""
     if not (up := _linear(node)) or not (down := _linear(up.x)) or down.bias or _only_user(down.node) is not node:
         return None
-    if not 0 < down.width < min(_example(down.weight).numel() // max(down.width, 1), up.width):
+    if not 0 < down.width < min(example(down.weight).numel() // max(down.width, 1), up.width):
         return None
     scale: Any
     result, scale = node, 1
     if (user := _only_user(node)) and _calls(user, _SCALINGS) and len(user.args) == 2:
         result, scale = user, user.args[user.args[0] is node]
-    if not isinstance(_example(scale), int | float | torch.SymFloat) or not _is_a_term(result):
+    if not isinstance(example(scale), int | float | torch.SymFloat) or not (term := _as_a_term(result)):
         return None
-    dtype = _example(node).dtype
-    if dtype == torch.float32 and _lies_between_roundings(_unmasked(down.x), result):
+    dtype = example(node).dtype
+    if dtype == torch.float32 and _lies_between_roundings(_unmasked(down.x), result) and _is_added_to_bf16(term):
         dtype = torch.bfloat16
     adapter = _Adapter(down, up, scale, result, _unchanged(down.x), dtype)
     return adapter if _can_move(adapter) else None
 
 
-def _is_a_term(node: fx.Node) -> bool:
-    """Of a sum, perhaps after a cast, as in PEFT's layers for bitsandbytes."""
+def _as_a_term(node: fx.Node) -> fx.Node | None:
+    """Itself or a cast of it, as in PEFT's layers for bitsandbytes, if only a sum reads that."""
     user = _only_user(node)
-    return _calls(user, _SUMS) or bool(user and _calls(user, _CASTS) and _is_a_term(user))
+    return _as_a_term(user) if user and _calls(user, _CASTS) else node if _calls(user, _SUMS) else None
+
+
+def _is_written(node: fx.Node) -> bool:
+    """In place, anywhere in the graph. Of a tensor made in inference mode, nothing tells."""
+    return example(node).is_inference() or example(node)._version > 0
 
 
 def _can_move(adapter: _Adapter) -> bool:
     """Dynamo's graph may write in place, and may switch autograd or autocast between any two nodes."""
-    nodes = (adapter.x, adapter.down.x, adapter.down.weight, adapter.up.weight, adapter.up.bias, adapter.result)
-    if any(x.is_inference() or x._version for x in map(_example, filter(None, nodes))):
+    nodes = (adapter.x, adapter.down.weight, adapter.up.weight, adapter.up.bias, adapter.result)
+    if any(map(_is_written, filter(None, nodes))):
         return False
     node = adapter.down.node
     while node is not adapter.result and not node.is_impure():
@@ -140,9 +143,11 @@ def _is_dropout(node: fx.Node) -> bool:
 
 def _unchanged(node: fx.Node) -> fx.Node:
     """What it was before it was widened, or went through a dropout that is off."""
+    if _is_written(node):
+        return node
     source: Any = node.args[0] if node.args else None
     if _calls(node, _CASTS):
-        before, after = _example(source), _example(node)
+        before, after = example(source), example(node)
         same = before.is_floating_point() and after.dtype in (before.dtype, torch.float32) and before.itemsize <= 4
         if same and (before.device, before.requires_grad) == (after.device, after.requires_grad):
             return _unchanged(source)
@@ -159,56 +164,55 @@ def _lies_between_roundings(x: fx.Node, result: fx.Node) -> bool:
     user = _only_user(result)
     if user and _calls(user, _SUMS):
         return _lies_between_roundings(x, user)
-    if not (user and _calls(user, _CASTS) and _example(x).dtype == _example(user).dtype == torch.bfloat16):
+    if not (user and _calls(user, _CASTS) and example(x).dtype == example(user).dtype == torch.bfloat16):
         return False
     return x.op != "placeholder" or any(each.op != "output" for each in user.users)
 
 
+def _is_added_to_bf16(term: fx.Node) -> bool:
+    """If not, it is no adapter of a bf16 layer, but a computation that its author keeps in fp32."""
+    others = [each for user in term.users for each in user.all_input_nodes if each is not term]
+    for other in others:
+        value = example(_unchanged(other)) if isinstance(example(other), torch.Tensor) else None
+        if value is not None and (value.dtype, value.ndim) == (torch.bfloat16, example(term).ndim):
+            return True
+        others += [each for each in other.all_input_nodes if _calls(other, _SUMS) and each not in others]
+    return False
+
+
 def _stacks(adapters: Sequence[_Adapter]) -> Iterator[list[_Adapter]]:
     alike: dict[Hashable, list[_Adapter]] = {}
-    for adapter in adapters:
+    for adapter in sorted(adapters, key=lambda adapter: adapter.result):
         down = adapter.down
-        modes = [(x.dtype, x.requires_grad) for x in map(_example, (down.node, down.weight))]
+        modes = [(x.dtype, x.requires_grad) for x in map(example, (down.node, down.weight))]
         stack = alike.setdefault((adapter.x, adapter.scale, adapter.dtype, *modes), [])
-        if stack and (sum(x.rank for x in (*stack, adapter)) > MOST_STACKED or down.weight > stack[0].down.node):
+        if stack and (sum(x.rank for x in (*stack, adapter)) > MOST_STACKED or down.weight > stack[0].result):
             yield stack.copy()
             stack.clear()
         stack.append(adapter)
     yield from alike.values()
 
 
-@contextmanager
-def _tracing(place: fx.Node, part_of: fx.Node) -> Iterator[Any]:
-    """Gives what makes a proxy of a node. Calls on those go before `place`.
-
-    A method of a node with no example value would keep the graph out of AOTAutograd's cache, so call only functions.
-    """
-    before, tracer = place.prev, fx.proxy.GraphAppendingTracer(place.graph)
-    with place.graph.inserting_before(place):
-        yield lambda x: fx.Proxy(x, tracer) if isinstance(x, fx.Node) else x
-    while (before := before.next) is not place:
-        before.meta = {key: part_of.meta[key] for key in ("nn_module_stack", "stack_trace") if key in part_of.meta}
-
-
 def _rewritten(stack: Sequence[_Adapter]) -> dict[fx.Node, fx.Node]:
     """What is to take the place of each one's result."""
     first, dtype, found = stack[0], stack[0].dtype, {}
     starts = [0, *itertools.accumulate(adapter.rank for adapter in stack)]
-    with _tracing(first.result, first.down.node) as traced:
+    with tracing(first.result, first.down.node) as traced:
         rows = []
         for adapter in stack:
             rows.append(matrix := adapter.down.matrix(traced))
             if missing := adapter.rank - adapter.down.width:
-                rows.append(aten.new_zeros(matrix, [missing, _example(adapter.x).shape[-1]]))
+                rows.append(aten.new_zeros(matrix, [missing, example(adapter.x).shape[-1]]))
         stacked = torch.cat(rows) if len(rows) > 1 else rows[0]
         low: Any = F.linear(aten.to(traced(first.x), dtype), aten.to(stacked, dtype))
         low = low if first.scale == 1 else low * traced(first.scale)
     for adapter, start in zip(stack, starts, strict=False):
-        with _tracing(adapter.result, adapter.up.node) as traced:
+        with tracing(adapter.result, adapter.up.node) as traced:
             matrix, zeros = aten.to(adapter.up.matrix(traced), dtype), [start, starts[-1] - start - adapter.down.width]
-            bias: Any = adapter.up.bias and aten.to(traced(adapter.up.bias) * traced(adapter.scale), dtype)
             matrix = aten.constant_pad_nd(matrix, zeros) if any(zeros) else matrix
-            result: Any = F.linear(traced(low.node), matrix, bias)
+            result: Any = F.linear(traced(low.node), matrix)
+            if bias := adapter.up.bias:
+                result = result + aten.to(traced(bias) * traced(adapter.scale), example(adapter.result).dtype)
             found[adapter.result] = result.node
     return found
 
@@ -216,9 +220,9 @@ def _rewritten(stack: Sequence[_Adapter]) -> dict[fx.Node, fx.Node]:
 def _sum_masked_gradients_first(adapters: Sequence[_Adapter]) -> None:
     """Behind a dropout an adapter's part of `dx` is no term of a sum. With one alias of `x`, they make one tile."""
     aliases: dict[fx.Node, fx.Node] = {}
-    for reader in sorted(adapter.x for adapter in adapters if _is_dropout(adapter.x)):
-        if _example(source := _unmasked(reader))._version or not _example(reader).requires_grad:
+    for reader in sorted({adapter.x for adapter in adapters if _is_dropout(adapter.x)}):
+        if _is_written(source := _unmasked(reader)) or not example(reader).requires_grad:
             continue
-        with _tracing(reader, reader) as traced:
+        with tracing(reader, reader) as traced:
             aliases[source] = aliases.get(source) or aten.alias(traced(source)).node
-            reader.update_arg(0, aten.to(traced(aliases[source]), _example(reader).dtype).node)
+            reader.update_arg(0, aten.to(traced(aliases[source]), example(reader).dtype).node)

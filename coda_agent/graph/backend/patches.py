@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from coda_agent.graph.backend.tracing import example, tracing
+
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
@@ -33,30 +35,20 @@ def multiply_patches(graph_module: fx.GraphModule) -> None:
     graph = graph_module.graph
     for node in [node for node in graph.nodes if node.op == "call_function" and node.target in _CONVOLUTIONS]:
         x, weight, bias, *settings = (_DEFAULTS | dict(zip(_DEFAULTS, node.args, strict=False)) | node.kwargs).values()
-        result, shape = _example(node), _example(weight).shape
+        result, shape = example(node), example(weight).shape
         # In fp32, cuDNN and cuBLAS each have their own setting for TF32.
         if result.dtype in (torch.bfloat16, torch.float16) and cuts_patches(shape, *settings):
-            before = node.prev
-            with graph.inserting_before(node):
-                tracer = fx.proxy.GraphAppendingTracer(graph)
-                x, weight, bias = (each and fx.Proxy(each, tracer) for each in (x, weight, bias))
-                node.replace_all_uses_with(_product(x, weight, bias, shape[2:], result).node)
-            while (before := before.next) is not node:
-                before.meta = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
+            with tracing(node, node) as traced:
+                node.replace_all_uses_with(_product(traced(x), traced(weight), traced(bias), shape[2:], result).node)
             node.prev.meta["example_value"] = result
             graph.erase_node(node)
             graph_module.recompile()
-
-
-def _example(node: Any) -> Tensor:
-    return node.meta["example_value"]
 
 
 def _product(x: Any, weight: Any, bias: Any, window: Sequence[int], result: Tensor) -> Any:
     """Its strides are those of the convolution's `result`, since the model's code may take a view of it."""
     inner = -len(window) - 1  # where the channels are, and then where a patch's elements begin
     channels = result.ndim + inner
-    # A method of a node with no example value would keep the graph out of AOTAutograd's cache.
     for dim, size in enumerate(window, channels + 1):
         x = torch.ops.aten.unfold(x, dim, size, size)
     patches = torch.flatten(torch.movedim(x, channels, inner), inner)

@@ -11,8 +11,6 @@ def settle(modules: Sequence[Any]) -> None:
         for layer in modules:
             if isinstance(layer, library.Linear4bit) and layer.quant_state is not None:
                 library.fix_4bit_weight_quant_state_from_module(layer)
-                if (bias := layer._parameters.get("bias")) is not None and layer.compute_dtype not in (
-                    None,
-                    bias.dtype,
-                ):
+                bias = layer._parameters.get("bias")
+                if bias is not None and layer.compute_dtype not in (None, bias.dtype):
                     bias.data = bias.data.to(layer.compute_dtype)

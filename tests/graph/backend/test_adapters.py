@@ -112,6 +112,16 @@ def _masked_partly_without_gradients(x, w, a, b):
     return fixed * (x @ w + F.dropout(x, 1e-12, True, False) @ a @ b)
 
 
+def _behind_one_mask(x, w, a, b):
+    masked = F.dropout(x, 1e-12, True, False)
+    return (x @ w + masked @ a @ b) * (masked @ a @ b + 1)
+
+
+def _scaled_in_another_order(x, w, a, b):
+    first, second = x @ a @ b, x @ a @ b.cos()
+    return (x @ w + second * 2) * (first * 2 + 1)
+
+
 @pytest.mark.parametrize(
     ("function", "count"),
     [
@@ -122,8 +132,10 @@ def _masked_partly_without_gradients(x, w, a, b):
         (_written_in_place, 5),
         (_partly_without_gradients, 6),
         (_masked_partly_without_gradients, 6),
+        (_behind_one_mask, 4),
+        (_scaled_in_another_order, 4),
     ],
-    ids=["matmul", "checkpointed", "a later weight", "a vector", "written in place", "partly no_grad", "and masked"],
+    ids=["matmul", "checkpoint", "later weight", "vector", "written", "no_grad", "and masked", "one mask", "reordered"],
 )
 def test_an_adapter_is_known_by_its_form_and_moves_only_where_it_may(function, count):
     shapes, products = [(5, 24), (24, 32), (24, 4), (4, 32)], []
@@ -149,6 +161,27 @@ def test_an_fp32_adapter_of_an_exact_input_keeps_all_its_digits():
     torch.testing.assert_close(gradients, step(model, model, x)[2:])
 
 
+def _widened_and_written(x, w, a, b):
+    wide = x.float()
+    wide.mul_(2)
+    return x.float() @ w + F.dropout(wide, 1e-12, True, False) @ a @ b
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _widened_and_written,
+        lambda x, w, a, b: (x.float() @ w + x.float() @ a @ b).bfloat16().sin(),
+        lambda x, w, a, b: (x.float() @ a @ b + w[0].bfloat16()).bfloat16().sin(),
+    ],
+    ids=["written after its cast", "beside an fp32 layer", "beside a bias"],
+)
+def test_what_a_bf16_model_computes_in_fp32_on_purpose_keeps_its_value(function):
+    x, *weights = [torch.randn(shape, requires_grad=True) for shape in [(5, 24), (24, 32), (24, 4), (4, 32)]]
+    results = [each(x.bfloat16(), *weights) for each in (rewritten(function, []), function)]
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), weights)) for y in results))
+
+
 def by_meaning(model, sources):
     """Through the back end, with each region run as its program's meaning, which rounds where a kernel does."""
 
@@ -168,9 +201,12 @@ def sums_in(source):
     return sorted(count for header in headers for each in header.split(",") if (count := each.count("@")) > 1)
 
 
+@pytest.mark.filterwarnings("ignore:`lora_bias")
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
 def test_fp32_adapters_of_an_odd_rank_are_terms_of_bf16_sums_and_as_exact_as_eager(autocast):
-    model, sources = adapted(Gated().bfloat16(), lora(r=5, lora_alpha=16, use_rslora=True)), []
+    model, sources = adapted(Gated().bfloat16(), lora(r=5, lora_alpha=16, use_rslora=True, lora_bias=True)), []
+    for weight in (p.data for p in model.parameters() if p.requires_grad):  # PEFT's first values are exact in bf16
+        weight *= 1 + torch.randn_like(weight) / 64
     x, wide = torch.randn(3, 20, WIDTH).bfloat16().requires_grad_(), copy.deepcopy(model).double()
     found, eager = (
         step(torch.autocast("cpu", enabled=autocast)(run), model, x) for run in (by_meaning(model, sources), model)
