@@ -1,4 +1,7 @@
-"""Fine-tune SmolLM2-135M with LoRA, in TRL's `SFTTrainer`. It needs the trl extra, and downloads 270 MB."""
+"""Fine-tune SmolLM2-135M with LoRA, in TRL's `SFTTrainer`. It needs the trl extra, and downloads 270 MB.
+
+On a CPU the kernels are interpreted, so give it a tiny `--model` and a few `--steps` there.
+"""
 
 import argparse
 
@@ -35,7 +38,6 @@ settings = SFTConfig(
     learning_rate=1e-3,
     bf16=gpu,
     use_cpu=not gpu,
-    gradient_checkpointing=False,
     save_strategy="no",
     report_to="none",
 )

@@ -107,7 +107,7 @@ def _observed(
     unread = bool(call.products) and not any(product.read for product in call.products)
     references, call.products = [weakref.ref(product) for product in call.products], []
     if place is not None and not unread:
-        _warn(model, "its head is not a plain linear map, or its loss does more than a cross-entropy of that")
+        _warn(model, "its head is more than a linear map, as with an adapter, or its loss more than a cross-entropy")
     if not unread or (place is None and not any(_is_scalar(x) for x in tree_leaves(outputs))):
         outputs = tree_map_only(Deferred, Computed.apply, outputs)
     elif not defers:

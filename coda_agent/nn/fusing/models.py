@@ -23,7 +23,7 @@ def checked(model: nn.Module, loss: bool, library: str | Path | None, precision:
         raise InputError(f"there is no precision {precision!r}: leave it out, and the model runs in its own dtypes")
     if not isinstance(model, nn.Module) or not any(finding.layers(model)):
         raise InputError(
-            f"cannot fuse a {type(model).__name__}: it is not a module that holds a list of layers. "
+            f"cannot fuse a {type(model).__name__}: it is neither a trainer nor a module that holds a list of layers. "
             'For any other module or function, use torch.compile(model, backend="coda")'
         )
     if library is None:
@@ -60,6 +60,8 @@ def fuse(model: nn.Module, options: Options) -> None:
 
 
 def unfuse(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"cannot unfuse a {type(model).__name__}: it is neither a trainer nor a module")
     path = vars(model).get(STATE)
     _remove(model)
     for module in model.modules():
