@@ -99,6 +99,15 @@ class QuantizedTensor(Tensor):
         parts = [change(part) for part in self._parts]
         return QuantizedTensor(parts, (*parts[0].shape[:-3], *self.shape[-2:]), self.quantization)
 
+    def share_memory_(self) -> QuantizedTensor:
+        """PyTorch's own method would read this tensor's storage, which has no memory."""
+        for part in self._parts:
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._parts)
+
     def __setitem__(self, index: Any, value: Any) -> None:
         raise _read_only("assigning to its entries")
 

@@ -107,6 +107,7 @@ def test_it_serves_as_a_modules_weight():
     first, second, x = linear(weight(8, 64)), linear(weight(8, 64)), torch.randn(2, 64).bfloat16()
     second.load_state_dict(first.state_dict())
     assert torch.equal(copy.deepcopy(second)(x), x @ first.weight.dequantize().T)
+    assert not first.weight.is_shared() and first.share_memory().weight.is_shared()
     assert all(part.is_meta for part in second.to("meta").weight.parts())
     with pytest.raises(RuntimeError, match="cannot be copied"):
         first.load_state_dict({"weight": weight(8, 64, format="int8")})
