@@ -44,13 +44,14 @@ class Adapters:
         """The products of which it is a weighted sum. There are none if it is anything else."""
         flow, found, pending = self.flow, [], [low]
         for node in pending:
-            scales = name_of(node) == "mul" and len(node.all_input_nodes) == 1 and node.args[0] is not node.args[1]
+            inputs = [each for each in flow.inputs[node] if name_of(node) != "mul" or flow.size[each] > 1]
+            scales = name_of(node) == "mul" and len(inputs) == 1 and node.args[0] is not node.args[1]
             if flow.size[node] != flow.size[low] or node in self.apart:
                 return []
             if flow.kinds[node] is Kind.PRODUCT and not sums_over_tokens(node):
                 found.append(node)
             elif flow.kinds[node] is Kind.MAP and (scales or name_of(node) in (*CASTS, "add")):
-                pending += [each for each in flow.inputs[node] if each not in pending]
+                pending += [each for each in inputs if each not in pending]
             else:
                 return []
         return found

@@ -217,6 +217,16 @@ def test_fp32_adapters_of_an_odd_rank_are_terms_of_bf16_sums_and_as_exact_as_eag
     assert list(map(sums_in, sources)) == [[2, 2, 2], [2, 2, 3]]
 
 
+def test_an_adapter_stays_in_its_layers_region_once_its_scale_is_a_variable():
+    model, sources = adapted(Gated(), lora(target_modules=["down"])), []
+    run, x = by_meaning(model, sources), torch.randn(8, WIDTH, requires_grad=True)
+    for scale in (0.5, 2.0):
+        model.down.scaling["default"] = scale
+        assert (errors(step(run, model, x), step(model, model, x)) < 1e-5).all()
+    fixed, variable = ([text.count("def kernel") for text in passes] for passes in (sources[:2], sources[2:]))
+    assert variable == fixed
+
+
 def test_with_dropout_no_layers_product_has_an_accumulator_for_its_adapter():
     base = Gated(lambda inputs, outputs: Conv1D(outputs, inputs)).bfloat16()
     model, sources = adapted(base, lora(lora_dropout=0.1, fan_in_fan_out=True)), []
