@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from coda_agent.compiler import Executable
-from coda_agent.errors import GuardError
+from coda_agent.errors import GuardError, ProgramError
 from coda_agent.evaluator.cancellation import FP32_BITS, FP64_BITS, Cancellation, find_cancellation
 from coda_agent.evaluator.cases import Case, same_bits
 from coda_agent.evaluator.guards import GuardedMemory
@@ -28,6 +28,7 @@ from coda_agent.primitives.comparison import (
     lowering_applies,
     rounding_limits,
 )
+from coda_agent.primitives.defined import require_defined
 from coda_agent.primitives.ir import DTYPE_NAMES, View
 from coda_agent.primitives.meaning import Watch
 from coda_agent.primitives.mismatch import rms
@@ -129,6 +130,10 @@ def check_meaning(program: Program, case: Case, watch: Watch | None = None) -> S
     def check(results: Sequence[Tensor]) -> dict[int, Reading]:
         return {index: _algebra_reading(got, index, case, case) for index, got in enumerate(results)}
 
+    try:
+        require_defined(program)
+    except ProgramError as error:
+        raise Rejected("program", f"At {case}:\n{error}", line=error.line or None) from None
     kept = traits(case.task).kept
     results = results_of(program, case, wide=True, rounded=kept, watch=watch)
     readings = check(results)

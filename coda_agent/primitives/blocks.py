@@ -87,11 +87,10 @@ def gemm(
     `with gemm(a, b1, b2) as (x, y):` gives two accumulators of the same width. An accumulator may be a sum of
     products, each with its own K: `gemm(a @ b + c @ d)`, or `gemm(a @ b + c @ d, a @ e)` for two. A right operand may
     be a view of a quantized weight. With `experts=ids`, integers of [T, k], right operands are [E, K, N], `a` is [T, K]
-    or [T, k, K], and the block's rows are [T, k]: row (t, j) is multiplied by `b[ids[t, j]]`. A count, which is an
-    integer tensor of one element, skips work: `live_k=n` gives `a[..., :n] @ b[:n]`, and with `live_rows=n` only the
-    first `n` rows of each store and statistic are defined. Optional hints, which never change the result:
-    `tile=(128, 256)`; `schedule=` "pingpong" (one tile's epilogue runs under the next one's product), "cooperative" (it
-    does not, but has twice the registers) or "single" (for a few rows)."""
+    or [T, k, K], and the block's rows are [T, k]: row (t, j) is multiplied by `b[ids[t, j]]`. `live_rows` and
+    `live_k` are counts on the device, which no solution of a task may have. Optional hints, which never change the
+    result: `tile=(128, 256)`; `schedule=` "pingpong" (one tile's epilogue runs under the next one's product),
+    "cooperative" (it does not, but has twice the registers) or "single" (for a few rows)."""
     if operands and all(isinstance(operand, Products) for operand in operands):
         sums = list(operands)
     elif len(operands) < 2:

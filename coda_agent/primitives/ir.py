@@ -7,7 +7,7 @@ its formula where the arguments had those.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol
@@ -407,6 +407,20 @@ class Program:
         """The arguments that `into=` writes."""
         written = {store.target.buffer.argument for block in self.blocks for store in block.stores}
         return tuple(sorted(index for index in written if index is not None))
+
+
+def views_behind(views: Sequence[View]) -> Iterator[View]:
+    """These views, and all that the computed vectors among them read."""
+    nodes: list[Node] = []
+    buffers: set[Buffer] = set()
+    while views or nodes:
+        yield from views
+        fresh = dict.fromkeys(view.buffer for view in views if view.buffer not in buffers)
+        buffers.update(fresh)
+        vectors = list(walk([*nodes, *(buffer.computed for buffer in fresh if buffer.computed)]))
+        views = [node.view for node in vectors if node.view]
+        reductions = (node.attribute for node in vectors if node.op is REDUCED)
+        nodes = [operand for reduction in reductions if reduction.axis == "vector" for operand in reduction.operands]
 
 
 def walk(roots: Iterable[Node], known: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:

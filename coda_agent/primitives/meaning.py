@@ -178,7 +178,7 @@ class Machine:
         if store.target.is_whole:
             self.memory[buffer] = value.reshape(self.sizes(buffer.shape))
         else:
-            self.memory[buffer] = _with_part(
+            self.memory[buffer] = with_part(
                 self.read(View(buffer, buffer.shape)), self.sizes(store.target.steps), value
             )
 
@@ -230,12 +230,12 @@ def _blank(dtype: torch.dtype) -> float:
     return math.nan if dtype.is_floating_point else 0
 
 
-def _with_part(whole: Tensor, steps: Sequence[tuple[str, tuple[Any, ...]]], value: Tensor) -> Tensor:
+def with_part(whole: Tensor, steps: Sequence[tuple[str, tuple[Any, ...]]], value: Tensor) -> Tensor:
     """A copy of the tensor, with `value` where these steps of a view lead."""
     if not steps:
         return value
     (step, arguments), *rest = steps
-    part = _with_part(getattr(torch.ops.aten, step)(whole, *arguments), rest, value)
+    part = with_part(getattr(torch.ops.aten, step)(whole, *arguments), rest, value)
     if step == "reshape":
         return part.reshape(whole.shape)
     if step == "permute":

@@ -107,13 +107,4 @@ def arguments_read(program: Program) -> set[int]:
     """The tensor arguments whose values the program uses, and not only their shapes."""
     views = [*program.outputs, *(check.indices for check in program.checks)]
     views += [view for block in program.blocks for view in block.reads]
-    nodes: list[Node] = []
-    buffers: set[Buffer] = set()
-    while views or nodes:
-        fresh = {view.buffer for view in views} - buffers
-        buffers |= fresh
-        vectors = list(ir.walk([*nodes, *(buffer.computed for buffer in fresh if buffer.computed)]))
-        views = [node.view for node in vectors if node.view]
-        reductions = (node.attribute for node in vectors if node.op is ir.REDUCED)
-        nodes = [operand for reduction in reductions if reduction.axis == "vector" for operand in reduction.operands]
-    return {buffer.argument for buffer in buffers if buffer.argument is not None}
+    return {view.buffer.argument for view in ir.views_behind(views) if view.buffer.argument is not None}

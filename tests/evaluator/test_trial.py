@@ -5,7 +5,7 @@ import torch
 
 from coda_agent.compiler import Executable, Target, lower
 from coda_agent.evaluator.cases import Case
-from coda_agent.evaluator.checks import Rejected, check_kernels
+from coda_agent.evaluator.checks import Rejected, check_kernels, check_meaning
 from coda_agent.evaluator.suite import Suite
 from coda_agent.primitives import parse, verify
 from tests.evaluator.examples import outcome, program, task
@@ -126,6 +126,43 @@ def test_an_enormous_tensor_is_refused_before_it_is_made():
     source = program("store(acc, into=out[: a.shape[0], : w.shape[0]])", "out[: a.shape[0], : w.shape[0]]")
     source = source.replace("    with", "    out = empty(1000000, 1000000, dtype=bf16)\n    with")
     assert "1,000,000,000,000 elements" in outcome(task(), source).failure.message
+
+
+def with_empty(source):
+    return source.replace("    with", "    e = empty(a.shape[0], w.shape[0], dtype=a.dtype)\n    with", 1)
+
+
+def in_two_parts(start):
+    """The second block gives the right answer where `e` is stored, and also where it is NaN."""
+    source = with_empty(program("store(0 * acc, into=e[:, :1])", right="w[:1].T"))
+    blocks = [
+        f"with gemm(a, w[{start}:].T) as acc:\n        store(0 * acc, into=e[:, {start}:])",
+        "with gemm(a, w.T) as acc:\n        y = store(where(abs(tile(e)) > 0, 0.0, relu(acc)))",
+    ]
+    return source.replace("return", "\n    ".join([*blocks, "return"]))
+
+
+HALF_IF_STALE = "w.T, live_k=cast(where(sum(e[0]) == sum(e[0]), a.shape[1] // 2, a.shape[1]), int32)"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (with_empty(program(right=HALF_IF_STALE)), "line 3: a program that is judged cannot have `live_rows` or"),
+        (with_empty(program("y = store(where(sum(e[0]) > 0, 0.0, relu(acc)))")), "line 3: this block reads elements"),
+        (in_two_parts(2), "line 7: this block reads elements of an `empty` bf16["),
+        (with_empty(program("store(relu(acc), into=e[1:])", "e", left="a[1:]")), "the outputs need elements"),
+    ],
+    ids=["a count", "through a vector", "a gap", "an output"],
+)
+def test_a_program_may_not_depend_on_what_memory_held_before(source, words):
+    failure = outcome(task(), source).failure
+    assert (failure.kind, failure.ours) == ("program", False) and words in failure.message
+
+
+def test_a_tensor_that_was_stored_in_parts_may_be_read():
+    case = Suite(task(), 0).small[0]
+    assert check_meaning(verify(parse(in_two_parts(1)), case.arguments), case)["algebra"] < 1
 
 
 def test_a_thorough_suite_has_every_distribution_at_the_ragged_shape():

@@ -23,6 +23,7 @@ from coda_agent.graph.regions.kinds import name_of
 from coda_agent.graph.regions.region import Region, Sizes
 from coda_agent.graph.regions.remembering import remembered
 from coda_agent.primitives import Program, Syntax, comparison, ir, meaning, parse, verify
+from coda_agent.primitives.defined import require_defined
 from coda_agent.primitives.forms import branches
 from coda_agent.primitives.sizes import named
 
@@ -142,6 +143,7 @@ def _described_fault(region: Region, source: str, trial: _Trial, seed: int, devi
 def _fault(region: Region, syntax: Syntax, trial: _Trial, seed: int, device: torch.device, real: Sizes) -> str:
     arguments = region.draw(trial.sizes, device, seed)
     program = verify(syntax, arguments)
+    require_defined(program)
     returned = [(view.dtype, tuple(view.shape)) for view in program.outputs]
     if returned != (wanted := [(value.dtype, value.shape_at(trial.sizes)) for value in region.outputs]):
         return f"it returns {_listed(returned)}, and the region returns {_listed(wanted)}"

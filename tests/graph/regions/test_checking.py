@@ -43,6 +43,8 @@ WRONG = {
     "another output": ("return out", "return out, x", "the region returns"),
     "a write": ("    return", "    with tiles(x) as t:\n        store(t, into=x)\n    return", "writes to an argument"),
     "lost digits": ("store(acc", "store((cast(acc + 64, bf16) - 64)", "more error than rounding explains"),
+    "a count": ("(x, w) as", "(x, w, live_k=cast(sum(0 * w[0]) + 16, int32)) as", "cannot have `live_rows` or"),
+    "stale memory": ("store(acc", "store(where(sum(empty(8, dtype=fp32)) > 0, 0, acc)", "no earlier block has stored"),
     "another signature": ("(x, w):", "(x, w, eps):", "has 3 parameters"),
     "no program": ("with gemm", "for gemm", "line 3"),
 }
