@@ -44,13 +44,19 @@ def result_views(program: Program) -> list[View]:
     return [*program.outputs, *(View(buffers[index], buffers[index].shape) for index in program.mutated)]
 
 
+def no_gradient(program: Program) -> str | None:
+    """Why not even PyTorch can differentiate it."""
+    lines = [block.line for block in program.blocks if block.counts]
+    return f"the block at line {lines[0]} has `live_rows` or `live_k`, and so no gradient" if lines else None
+
+
 def results(program: Program, arguments: Sequence[Any], saved: Sequence[str] = ()) -> tuple[Tensors, Tensors]:
     """The results, and the values of these names. Given fp64 tensors, it works in fp64 and rounds nothing.
 
     What follows a saved value is computed from that very tensor, so a tracer can cut the graph there.
     """
-    if counted := [block for block in program.blocks if block.counts]:
-        raise InputError(f"the block at line {counted[0].line} has `live_rows` or `live_k`, and so no gradient")
+    if refusal := no_gradient(program):
+        raise InputError(refusal)
     values = savable(program)
     machine = _Differentiable(arguments, {values[name].source: values[name].view for name in saved})
     for block in program.blocks:

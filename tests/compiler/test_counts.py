@@ -166,6 +166,7 @@ def test_a_misused_count_is_named(header, result, message):
         verify(parse(source), drawn((8, 8, 8)))
 
 
+@pytest.mark.filterwarnings("error::coda_agent.compiler.runtime.gradients.GradientWarning")
 def test_a_program_with_a_count_refuses_to_give_a_gradient(tmp_path):
     (path := tmp_path / "program.py").write_text(DEPTH)
     a, w, count = drawn((8, 8, 8))

@@ -17,7 +17,7 @@ from coda_agent.compiler.runtime.ops import Op, ProgramOp, WritingOp, bare, list
 from coda_agent.compiler.toolchain.cache import digest
 from coda_agent.errors import InputError
 from coda_agent.primitives import Program, parse
-from coda_agent.primitives.differentiable import gradients, result_views, unseen
+from coda_agent.primitives.differentiable import gradients, no_gradient, result_views, unseen
 from coda_agent.primitives.ir import Described, View, described, quantization_of
 from coda_agent.primitives.saving import places, saving, worth_saving
 from coda_agent.primitives.sizes import Size
@@ -121,9 +121,9 @@ class Gradients:
     ) -> Part | str:
         """The best backward program, or else why there is none. Once a forward pass has run, only some of its
         arguments are still `readable`, and only the `savable` values are there."""
-        if refusal := self.refusal(wanted):
-            return refusal
         program = verify(self.syntax, arguments)
+        if refusal := self.refusal(program, wanted):
+            return refusal
 
         def can_run(part: Part) -> bool:
             return readable is None or (set(part.arguments) <= set(readable) and set(part.saved) <= set(savable))
@@ -148,8 +148,8 @@ class Gradients:
                 self._refusals[key] = str(error)
         return first(derived) or self._refusals.get(key, "its derivative reads values that were not saved")
 
-    def refusal(self, wanted: Sequence[int]) -> str | None:
-        return next(filter(None, map(self.refused.get, wanted)), None)
+    def refusal(self, program: Program, wanted: Sequence[int]) -> str | None:
+        return no_gradient(program) or next(filter(None, map(self.refused.get, wanted)), None)
 
     def warn(self, reason: str) -> None:
         if not self._warned:
@@ -237,9 +237,9 @@ class _Backward:
         self, arguments: Sequence[Any], upstream: tuple[int, ...], weights: Sequence[int]
     ) -> Callable[..., Sequence[Tensor]]:
         owner, recipe = self.owner, self.recipe
-        if refusal := owner.refusal(recipe.wanted):
-            raise InputError(refusal)
         program = verify(owner.syntax, arguments)
+        if refusal := owner.refusal(program, recipe.wanted):
+            raise InputError(refusal)
         found = owner.part(arguments, recipe.wanted, upstream, recipe.saved, recipe.kept)
         if not isinstance(found, str):
             further = found.derivative.further_arguments(program)
