@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from coda_agent.nn.launching import product_dtype
-from coda_agent.nn.loss import Options, divided_loss, row_losses
+from coda_agent.nn.loss import divided_loss, row_losses
+from coda_agent.nn.sweeps import Options
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

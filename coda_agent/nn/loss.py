@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from coda_agent.errors import InputError
-from coda_agent.nn import ops, sweeps
-from coda_agent.nn.differentiation import apply, first_order
+from coda_agent.nn import sweeps
+from coda_agent.nn.differentiation import apply
 from coda_agent.nn.launching import product_dtype, rehearse
-from coda_agent.nn.sweeps import Options as Options
+from coda_agent.nn.sweep_ops import Rows, Total
+from coda_agent.nn.sweeps import Options
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -146,10 +147,15 @@ def _options(
     ignore_index: int, temperature: float, soft_cap: float | None, chunk_rows: int | None,
     z_loss: float = 0.0, label_smoothing: float = 0.0,
 ) -> Options:  # fmt: skip
-    if isinstance(temperature, Tensor) or not 0 < temperature < math.inf:
+    if isinstance(temperature, Tensor):
+        advice = "To learn one, or to have one for each row, divide the head's input by it"
+        raise InputError(f"`temperature` must be a positive number, but it is a tensor. {advice}")
+    if not 0 < temperature < math.inf:
         raise InputError(f"`temperature` must be a positive number, but it is {temperature}")
-    if (chunk_rows is not None and chunk_rows < 1) or (soft_cap is not None and not soft_cap > 0):
-        raise InputError(f"`chunk_rows` and `soft_cap` must be positive, but they are {chunk_rows} and {soft_cap}")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise InputError(f"`soft_cap` must be positive and finite, or None, but it is {soft_cap}")
+    if chunk_rows is not None and (isinstance(chunk_rows, float) or chunk_rows < 1):
+        raise InputError(f"`chunk_rows` must be positive and an integer, but it is {chunk_rows}")
     cap = None if soft_cap is None else soft_cap / temperature
     return Options(ignore_index, cap, z_loss, chunk_rows, 1 / temperature, label_smoothing)
 
@@ -214,7 +220,7 @@ def _early(operands: Sequence[Any]) -> bool:
 
 def _statistics(call: _Call, extras: Sequence[str] = ()) -> dict[str, Tensor]:
     operands, labels, options = call
-    losses, entropy, others = apply(_Rows, *operands, labels.flatten(), options, " ".join(extras), _early(operands))
+    losses, entropy, others = apply(Rows, *operands, labels.flatten(), options, " ".join(extras), _early(operands))
     columns = sweeps.columns_of(operands[3] is not None, extras)
     found = {name: entropy if name == "entropy" else others.detach()[:, columns.index(name)].clone() for name in extras}
     return {name: value.view(labels.shape) for name, value in ({"loss": losses} | found).items()}
@@ -228,98 +234,4 @@ def _divided(call: _Call, count: Tensor | float | None) -> Tensor:
     share = labels.new_ones((), dtype=torch.float32) / (count.to(labels.device) if isinstance(count, Tensor) else count)
     if not _early(operands):
         return _statistics(call)["loss"].sum() * share
-    return apply(_Total, *operands, labels.flatten(), options, share.reshape(())).reshape(share.shape)
-
-
-def _forward(
-    operands: Sequence[Any], labels: Tensor, share: Tensor | None, extras: str, wanted: list[bool], options: Options
-) -> Any:
-    op, weight = sweeps.cross_entropy if operands[3] is None else sweeps.kl, operands[4 if any(wanted[3:]) else 1]
-    return op(_multiplied(operands), labels, share, extras, wanted, weight.dtype, *options)
-
-
-def _multiplied(operands: Sequence[Any]) -> list[Tensor | None]:
-    """With each weight in its input's dtype, which autocast may have changed."""
-    return [x.to(operands[at - 1].dtype) if at % 3 == 1 and x is not None else x for at, x in enumerate(operands)]
-
-
-class _Total(torch.autograd.Function):
-    """The sum's gradients are known up to a factor, so they are found at once, and no logit is computed twice."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, teacher: Any, w_teacher: Any, teacher_bias: Any,
-        labels: Tensor, options: Options, share: Tensor,
-    ) -> Tensor:  # fmt: skip
-        operands, wanted = [x, weight, bias, teacher, w_teacher, teacher_bias], list(ctx.needs_input_grad[:6])
-        statistics, *kept = _forward(operands, labels, share, "", wanted, options)
-        ctx.save_for_backward(*kept)
-        ctx.weight_dtype = (w_teacher if any(wanted[3:]) else weight).dtype
-        return statistics[:, 0].sum() * share
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        (places, d_x, d_weight, d_bias), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        first = 3 if any(wanted[3:6]) else 0
-        return (
-            *[None] * first,
-            ops.restore_rows(d_x, places, factor, d_x) if wanted[first] else None,
-            ops.rescale(d_weight, factor, d_x.new_empty(0, dtype=ctx.weight_dtype)) if wanted[first + 1] else None,
-            d_bias * factor if wanted[first + 2] else None,
-            *[None] * (6 - first),
-        )
-
-
-class _Rows(torch.autograd.Function):
-    """Each row's loss and entropy may get gradients of their own, so the backward pass computes the logits again.
-
-    A frozen head does not need them: a loss's gradient only scales its row of the input's, which is found `early`.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, teacher: Any, w_teacher: Any, teacher_bias: Any,
-        labels: Tensor, options: Options, extras: str, early: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        operands, wanted = [x, weight, bias, teacher, w_teacher, teacher_bias], list(ctx.needs_input_grad[:6])
-        ctx.options, ctx.early = options, early and not any(wanted[1:3] + wanted[4:])
-        statistics, places, d_x, *_ = _forward(
-            operands, labels, None, extras, [ctx.early and each for each in wanted], options
-        )
-        ctx.save_for_backward(*operands, labels, statistics, places, d_x)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-        columns = sweeps.columns_of(teacher is not None, extras.split())
-        ctx.has_entropy = "entropy" in columns
-        entropy = statistics[:, columns.index("entropy") if ctx.has_entropy else 0]
-        return statistics[:, 0].clone(), entropy.clone(), statistics.clone()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, d_losses: Any, d_entropy: Any, _: Any) -> tuple[Tensor | None, ...]:
-        (*operands, labels, statistics, places, unit_d_x), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:6])
-        d_losses = statistics.new_zeros(labels.shape) if d_losses is None else d_losses
-        through_entropy = ctx.has_entropy and d_entropy is not None
-        upstream = torch.stack([d_losses, d_entropy] if through_entropy else [d_losses], 1)
-
-        def afresh(first: int, upstream: Tensor) -> Any:
-            own = [needed and first <= at < first + 3 for at, needed in enumerate(wanted)]
-            given = labels, statistics, upstream, own, operands[first + 1].dtype, *ctx.options
-            return sweeps.loss_backward(_multiplied(operands), *given)
-
-        found: list[Any] = []
-        for first in (0, 3):
-            if not any(wanted[first : first + 3]):
-                found += [None] * 3
-            elif not ctx.early:
-                found += afresh(first, upstream)
-            else:
-                d_x = ops.restore_rows(unit_d_x, places, d_losses.contiguous(), operands[first])
-                if (
-                    through_entropy
-                ):  # a compiled graph passes zeros where it has no gradient, and those rows are skipped
-                    again = d_entropy[:, None] != 0
-                    d_x = torch.where(again, afresh(first, upstream * again)[0], d_x)
-                found += [d_x, None, None]
-        return *[d if needed else None for d, needed in zip(found, wanted, strict=True)], None, None, None, None
+    return apply(Total, *operands, labels.flatten(), options, share.reshape(())).reshape(share.shape)

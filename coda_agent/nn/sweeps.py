@@ -4,15 +4,14 @@ Every loss takes its `operands` as an input, a weight and a bias for each of two
 and the KL divergence has the teacher's there. The rows that count are moved to the front, and kernels skip the rest.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from coda_agent.compiler import Kernel
-from coda_agent.compiler.runtime.executable import capturing
-from coda_agent.nn.launching import Launch, kernel, launch, rehearse
+from coda_agent.nn.launching import Launch, kernel
 from coda_agent.primitives.lanes import ceil_div, padded
 
 # Each chunk reads and writes the weight's gradient. Over this many rows, the product hides that.
@@ -109,7 +108,7 @@ def by_rows(
 
     The input's gradient has its rows at their places. With no `share` it is left in fp32, to be scaled row by row.
     """
-    outputs = _rows_outputs(operands, labels, share, extras, wanted, parameter_dtype, options)
+    outputs = rows_outputs(operands, labels, share, extras, wanted, parameter_dtype, options)
     loss, (statistics, _, d_x, d_weight, d_bias) = _Loss(operands, wanted, options), outputs
     order, places, count = _to_front(labels != options.ignore_index)
     labels, step = labels[order], loss.chunk_rows
@@ -157,12 +156,13 @@ def _frozen_chunk(
     top, counted = statistics[:, 1], torch.arange(len(labels), device=labels.device) < live
     again = (((top - origin).abs() > MOST_EXPONENT) & counted).any()
     origin = torch.where(again, top, origin)
+    # At a count of 0 a kernel stores nothing, or else ignores the count and stores the same again.
     launch(program, *head, scratch, origin, labels, live * again, *loss.settings)
     given = origin, labels, statistics, shares, live, *loss.settings[:2]
     launch(kernel("input_gradient_of_exponentials"), scratch, head.weight, d_x, *given)
 
 
-def _rows_outputs(
+def rows_outputs(
     operands: Sequence[Any], labels: Tensor, share: Tensor | None, extras: str,
     wanted: Sequence[bool], parameter_dtype: torch.dtype, options: Options,
 ) -> list[Tensor]:  # fmt: skip
@@ -239,7 +239,7 @@ def by_classes(
     return [d_x, d_weight, d_bias]
 
 
-def _classes_outputs(
+def classes_outputs(
     operands: Sequence[Any], labels: Tensor, statistics: Tensor, upstream: Tensor,
     wanted: Sequence[bool], parameter_dtype: torch.dtype, options: Options,
 ) -> list[Tensor]:  # fmt: skip
@@ -254,61 +254,3 @@ def _gradients(
     x, weight = operands[first : first + 2]
     kinds = (x.shape, x_dtype), (weight.shape, weight_dtype), (weight.shape[:1], torch.float32)
     return [x.new_empty(shape if wanted[at] else (0,), dtype=dtype) for at, (shape, dtype) in enumerate(kinds, first)]
-
-
-def _check_labels(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
-    """Send the labels to the host. What is returned checks them, and waits for no kernel that is queued meanwhile.
-
-    A CUDA graph cannot wait: there the loss is NaN.
-    """
-    if capturing(labels.device):
-        return lambda: None
-    copy = labels.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
-
-    def finish() -> None:
-        if arrived is not None:
-            arrived.synchronize()
-        wrong = copy[((copy < 0) | (copy >= classes)) & (copy != ignore_index)]
-        if len(wrong):
-            raise IndexError(f"label {wrong[0].item()} is out of range for {classes} classes")
-
-    return finish
-
-
-def _op(
-    name: str,
-    sweep: Callable[..., list[Tensor]],
-    outputs: Callable[..., list[Tensor]],
-    own: str,
-    results: int,
-    checks: bool = False,
-) -> Any:
-    """A sweep as an op, whose arguments end with the fields of `Options`. `own` declares the two after the labels."""
-    schema = (
-        f"(Tensor?[] operands, Tensor labels, {own}, bool[] wanted, ScalarType parameter_dtype, SymInt ignore_index, "
-        f"float? soft_cap, float z_loss, SymInt? chunk_rows, float scale, float label_smoothing)"
-        f" -> ({', '.join(['Tensor'] * results)})"
-    )
-
-    def gathered(given: Sequence[Any]) -> tuple[Any, ...]:
-        return *given[: -len(Options._fields)], Options(*given[-len(Options._fields) :])
-
-    def run(*given: Any) -> tuple[Tensor, ...]:
-        operands, labels, *_, options = arguments = gathered(given)
-        finish_check = _check_labels(labels, len(operands[1]), options.ignore_index) if checks else None
-        rehearse(sweep, labels.device, *arguments)
-        found = sweep(launch, *arguments)
-        if finish_check:
-            finish_check()
-        return tuple(found)
-
-    op = torch.library.custom_op(f"coda_agent::{name}", run, mutates_args=(), schema=schema)
-    op.register_fake(lambda *given: tuple(outputs(*gathered(given))))
-    return op
-
-
-_FORWARD, _BACKWARD = "Tensor? share, str extras", "Tensor statistics, Tensor upstream"
-cross_entropy = _op("cross_entropy", by_rows, _rows_outputs, _FORWARD, 5, checks=True)
-kl = _op("kl", by_rows, _rows_outputs, _FORWARD, 5)
-loss_backward = _op("loss_backward", by_classes, _classes_outputs, _BACKWARD, 3)

@@ -6,7 +6,8 @@ import torch
 
 from coda_agent.errors import InputError
 from coda_agent.nn import linear_kl
-from coda_agent.nn.loss import Options, kl_statistics
+from coda_agent.nn.loss import kl_statistics
+from coda_agent.nn.sweeps import Options
 from tests.nn.comparing import assert_as_accurate, assert_same, error, results
 from tests.nn.test_loss import plain_logits
 

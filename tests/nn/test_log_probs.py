@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from coda_agent.nn import linear_log_probs
-from coda_agent.nn.loss import Options, token_statistics
+from coda_agent.nn.loss import token_statistics
+from coda_agent.nn.sweeps import Options
 from tests.nn.comparing import assert_as_accurate, assert_same, results
 from tests.nn.test_loss import draw, peak_bytes, plain_logits
 

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from coda_agent.nn.fusing import obstacles
 from coda_agent.nn.launching import product_dtype
-from coda_agent.nn.loss import Options, kl_statistics, token_statistics
-from coda_agent.nn.sweeps import MOST_CHUNK_ROWS
+from coda_agent.nn.loss import kl_statistics, token_statistics
+from coda_agent.nn.sweeps import MOST_CHUNK_ROWS, Options
 from coda_agent.primitives.lanes import padded
 
 MASKED = -100
