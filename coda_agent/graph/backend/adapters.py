@@ -6,7 +6,6 @@ This changes Dynamo's graph, so autograd derives a backward pass of the same for
 - Adapters that read one `x` share one product, with their `a`s stacked. Each `b` gets zeros for the others' columns.
   So `x` is read once in each pass, and accumulators that share `x` share all their left operands.
 - Each rank is padded with zeros to whole rows for TMA.
-- An fp32 adapter of a bf16 layer multiplies in bf16, as it would under autocast.
 """
 
 import itertools
@@ -106,19 +105,16 @@ def _adapter(node: fx.Node) -> _Adapter | None:
     result, scale = node, 1
     if (user := _only_user(node)) and _calls(user, _SCALINGS) and len(user.args) == 2:
         result, scale = user, user.args[user.args[0] is node]
-    if not isinstance(example(scale), int | float | torch.SymFloat) or not (term := _as_a_term(result)):
+    if not isinstance(example(scale), int | float | torch.SymFloat) or not _is_a_term(result):
         return None
-    dtype = example(node).dtype
-    if dtype == torch.float32 and _lies_between_roundings(_unmasked(down.x), result) and _is_added_to_bf16(term):
-        dtype = torch.bfloat16
-    adapter = _Adapter(down, up, scale, result, _unchanged(down.x), dtype)
+    adapter = _Adapter(down, up, scale, result, _unchanged(down.x), example(node).dtype)
     return adapter if _can_move(adapter) else None
 
 
-def _as_a_term(node: fx.Node) -> fx.Node | None:
-    """Itself or a cast of it, as in PEFT's layers for bitsandbytes, if only a sum reads that."""
+def _is_a_term(node: fx.Node) -> bool:
+    """Of a sum, perhaps after a cast, as in PEFT's layers for bitsandbytes."""
     user = _only_user(node)
-    return _as_a_term(user) if user and _calls(user, _CASTS) else node if _calls(user, _SUMS) else None
+    return _is_a_term(user) if user and _calls(user, _CASTS) else _calls(user, _SUMS)
 
 
 def _is_written(node: fx.Node) -> bool:
@@ -157,27 +153,6 @@ def _unchanged(node: fx.Node) -> fx.Node:
 def _unmasked(node: fx.Node) -> fx.Node:
     node = _unchanged(node)
     return _unchanged(node.all_input_nodes[0]) if _is_dropout(node) else node
-
-
-def _lies_between_roundings(x: fx.Node, result: fx.Node) -> bool:
-    """A layer that is the whole graph may get exact inputs and gradients, and then has all of fp32's digits to lose."""
-    user = _only_user(result)
-    if user and _calls(user, _SUMS):
-        return _lies_between_roundings(x, user)
-    if not (user and _calls(user, _CASTS) and example(x).dtype == example(user).dtype == torch.bfloat16):
-        return False
-    return x.op != "placeholder" or any(each.op != "output" for each in user.users)
-
-
-def _is_added_to_bf16(term: fx.Node) -> bool:
-    """If not, it is no adapter of a bf16 layer, but a computation that its author keeps in fp32."""
-    others = [each for user in term.users for each in user.all_input_nodes if each is not term]
-    for other in others:
-        value = example(_unchanged(other)) if isinstance(example(other), torch.Tensor) else None
-        if value is not None and (value.dtype, value.ndim) == (torch.bfloat16, example(term).ndim):
-            return True
-        others += [each for each in other.all_input_nodes if _calls(other, _SUMS) and each not in others]
-    return False
 
 
 def _stacks(adapters: Sequence[_Adapter]) -> Iterator[list[_Adapter]]:

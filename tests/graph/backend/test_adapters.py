@@ -203,7 +203,7 @@ def sums_in(source):
 
 @pytest.mark.filterwarnings("ignore:`lora_bias")
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
-def test_fp32_adapters_of_an_odd_rank_are_terms_of_bf16_sums_and_as_exact_as_eager(autocast):
+def test_fp32_adapters_of_an_odd_rank_are_as_exact_as_eager_and_under_autocast_are_terms_of_sums(autocast):
     model, sources = adapted(Gated().bfloat16(), lora(r=5, lora_alpha=16, use_rslora=True, lora_bias=True)), []
     for weight in (p.data for p in model.parameters() if p.requires_grad):  # PEFT's first values are exact in bf16
         weight *= 1 + torch.randn_like(weight) / 64
@@ -214,7 +214,7 @@ def test_fp32_adapters_of_an_odd_rank_are_terms_of_bf16_sums_and_as_exact_as_eag
     exact = step(wide, wide, x.double())
     assert [each.dtype for each in found] == [each.dtype for each in eager]
     assert (errors(found, exact) <= 1.5 * errors(eager, exact)).all()
-    assert list(map(sums_in, sources)) == [[2, 2, 2], [2, 2, 3]]
+    assert not autocast or list(map(sums_in, sources)) == [[2, 2, 2], [2, 2, 3]]
 
 
 def test_an_adapter_stays_in_its_layers_region_once_its_scale_is_a_variable():
@@ -229,7 +229,7 @@ def test_an_adapter_stays_in_its_layers_region_once_its_scale_is_a_variable():
 
 def test_with_dropout_no_layers_product_has_an_accumulator_for_its_adapter():
     base = Gated(lambda inputs, outputs: Conv1D(outputs, inputs)).bfloat16()
-    model, sources = adapted(base, lora(lora_dropout=0.1, fan_in_fan_out=True)), []
+    model, sources = adapted(base, lora(lora_dropout=0.1, fan_in_fan_out=True)).bfloat16(), []
     by_meaning(model, sources)(torch.randn(8, WIDTH).bfloat16().requires_grad_())
     assert list(map(sums_in, sources)) == [[2, 2, 2], [2]]
     assert sources[1].count(") as (") == 1  # the block that adds the two masked parts of the norm's gradient
