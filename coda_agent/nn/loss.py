@@ -39,7 +39,7 @@ def linear_cross_entropy(
     `z_loss` adds that multiple of `logsumexp(logits) ** 2` to each loss that is not ignored. At most `chunk_rows` rows
     of logits exist at a time; by default that is never more than 4096.
     """
-    if not 0 <= label_smoothing <= 1:
+    if label_smoothing is None or not 0 <= label_smoothing <= 1:
         raise InputError(f"`label_smoothing` must be from 0 to 1, but it is {label_smoothing}")
     options = _options(ignore_index, temperature, soft_cap, chunk_rows, float(z_loss), float(label_smoothing))
     return _reduced(_tokens(x, weight, labels, bias, options), reduction)
@@ -150,7 +150,9 @@ def _options(
     if isinstance(temperature, Tensor):
         advice = "To learn one, or to have one for each row, divide the head's input by it"
         raise InputError(f"`temperature` must be a positive number, but it is a tensor. {advice}")
-    if not 0 < temperature < math.inf:
+    if ignore_index is None:
+        raise InputError("`ignore_index` must be an integer: to ignore nothing, give one that no label has")
+    if temperature is None or not 0 < temperature < math.inf:
         raise InputError(f"`temperature` must be a positive number, but it is {temperature}")
     if soft_cap is not None and not 0 < soft_cap < math.inf:
         raise InputError(f"`soft_cap` must be positive and finite, or None, but it is {soft_cap}")
@@ -161,6 +163,7 @@ def _options(
 
 
 def _tokens(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, options: Options) -> _Call:
+    _require_tensors(x=x, weight=weight, labels=labels)
     if weight.ndim != 2 or x.shape != (*labels.shape, weight.shape[1]):
         shapes = f"x {list(x.shape)}, weight {list(weight.shape)} and labels {list(labels.shape)}"
         raise InputError(f"x is [..., width], weight [classes, width] and labels [...], but these are {shapes}")
@@ -174,6 +177,7 @@ def _pair(
     student_bias: Tensor | None, teacher_bias: Tensor | None, mask: Tensor | None, options: Options,
 ) -> _Call:  # fmt: skip
     """Its labels are 1 for a row that counts, and 0, which is ignored, for the others."""
+    _require_tensors(student=student, w_student=w_student, teacher=teacher, w_teacher=w_teacher)
     rows, heads = student.shape[:-1], ((student, w_student), (teacher, w_teacher))
     if any(w.ndim != 2 or x.shape != (*rows, w.shape[1]) or w.shape[0] != w_student.shape[0] for x, w in heads):
         shapes = " and ".join([f"{list(x.shape)} with {list(w.shape)}" for x, w in heads])
@@ -188,6 +192,12 @@ def _pair(
     return _Call([*first, *second], labels, Options(0, options.soft_cap, 0.0, options.chunk_rows, options.scale))
 
 
+def _require_tensors(**given: Any) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"`{name}` must be a tensor, but it is a {type(value).__name__}")
+
+
 def _head(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> list[Tensor | None]:
     if bias is not None and bias.shape != weight.shape[:1]:
         raise InputError(f"the bias is {list(bias.shape)}, but there are {weight.shape[0]} classes")
@@ -195,6 +205,8 @@ def _head(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> lis
         raise InputError("the weight has no classes")
     if product_dtype(x) != product_dtype(weight):
         raise InputError(f"a head's input and weight share one floating dtype, but are {x.dtype} and {weight.dtype}")
+    if x.dtype == torch.float64:
+        raise InputError("a head's input and weight are bf16, fp16 or fp32, but these are fp64")
     if any(other is not None and other.device != x.device for other in (weight, bias, labels)):
         raise InputError(f"a loss's tensors lie on one device, but some are on {x.device} and some are not")
     return [x.to(product_dtype(x)).reshape(labels.numel(), x.shape[-1]), weight, bias]
