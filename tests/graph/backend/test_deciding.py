@@ -49,7 +49,7 @@ def test_a_region_is_timed_as_its_op_would_run_it(monkeypatch):
         ((_, graph),) = graphs(Layer(), rows())
     (small,) = cut(graph).places
     monkeypatch.setattr(rival, "ratio", lambda ours, nodes, device: ours())
-    found = deciding._timed(small, (programs(small.region)[0], None))
+    found = deciding._timed(small, (programs(small.region)[0], None), ())
     torch.testing.assert_close(found, list(small.region(*small.region.draw(small.sizes))))
 
 
