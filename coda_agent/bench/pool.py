@@ -34,10 +34,16 @@ Measure = Callable[[Job[Case], Blame], dict[str, Result]]
 
 
 def run_jobs(
-    jobs: Iterable[Job[Case]], measure: Measure[Case], workers: int, log: Path, deadline: float = math.inf
+    jobs: Iterable[Job[Case]],
+    measure: Measure[Case],
+    workers: int,
+    log: Path,
+    deadline: float = math.inf,
+    cutoff: float = math.inf,
 ) -> Iterator[tuple[Case, dict[str, Result]]]:
     """Results as they arrive, until `time.monotonic()` passes the deadline. A job is drawn only when it can start.
 
+    From the `cutoff` on, a job that is still at one of its contenders is dropped, so that none waits for it.
     Whatever the workers print goes to `log`.
     """
     log.write_text("")
@@ -46,13 +52,18 @@ def run_jobs(
     busy: dict[Connection, _Worker] = {}
     try:
         while (left := deadline - time.monotonic()) > 0:
+            if (spare := cutoff - time.monotonic()) <= 0:
+                waiting, retries = iter(()), deque()
+                for late in [worker for worker in busy.values() if worker.blamed]:
+                    late.process.kill()
+                    busy.pop(late.pipe).stop()
             while len(busy) < workers and (job := retries.popleft() if retries else next(waiting, None)):
                 worker = idle.pop() if idle else _Worker(measure, log)
                 busy[worker.pipe] = worker
                 worker.begin(job)
             if not busy:
                 return
-            for pipe in wait(list(busy), min(left, 60)):
+            for pipe in wait(list(busy), min(left, spare if spare > 0 else left, 60)):
                 assert isinstance(pipe, Connection)
                 worker, job = busy[pipe], busy[pipe].job
                 kind, value = worker.receive()

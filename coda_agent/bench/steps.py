@@ -36,6 +36,7 @@ MOST_ERROR = 1.5  # times eager PyTorch's
 RIVAL, OURS, LIGER, EAGER = "torch.compile", "nn.fuse", "Liger", "eager"
 FLOOR = "torch.compile, with no adapters"  # it computes something else, and so is not checked
 _BYTES_FOR_A_WORKER = 16 * 10**9
+_SECONDS_TO_TIME = 7  # one workload
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,10 @@ def measure(names: Sequence[str], machine: Machine, out: Path, seconds: float, r
     jobs = [Job(WORKLOADS[name], WORKLOADS[name].installed) for name in found]
     room = torch.cuda.get_device_properties(machine.device).total_memory // _BYTES_FOR_A_WORKER
     workers = max(1, min(cores(), room, len(jobs)))
-    share_compilers(cores() // workers)
-    for workload, results in run_jobs(jobs, _in_worker, workers, out / "workers.log", start + seconds):
+    share_compilers(min(cores(), 2 * cores() // workers))  # the slowest can then use the cores that others leave
+    deadline = start + seconds
+    cutoff = deadline - _SECONDS_TO_TIME * workers
+    for workload, results in run_jobs(jobs, _in_worker, workers, out / "workers.log", deadline, cutoff):
         found[workload.name] |= results  # in the order of its contenders
         times = ", ".join(f"{name} {result.us or result.note}" for name, result in results.items())
         report(f"[{time.monotonic() - start:.0f} s] {workload.name}: {times}")

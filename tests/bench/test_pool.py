@@ -1,5 +1,6 @@
 import multiprocessing
 import time
+from types import SimpleNamespace
 
 from coda_agent.bench import pool
 from coda_agent.bench.cases import Case
@@ -43,6 +44,14 @@ def test_the_deadline_ends_a_run_and_its_workers(tmp_path):
         == []
     )
     assert set(multiprocessing.active_children()) <= before
+
+
+def test_from_the_cutoff_on_a_job_that_is_still_at_a_contender_is_dropped(tmp_path, monkeypatch):
+    jobs, later = [job(1, "hangs"), job(2, "ours"), job(3, "ours")], time.monotonic() + 600
+    results = pool.run_jobs(jobs, measure, workers=2, log=tmp_path / "log", cutoff=later)
+    assert next(results)[0] == jobs[1].case
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: later))
+    assert list(results) == []
 
 
 def test_only_cases_that_start_late_go_without_max_autotune():
