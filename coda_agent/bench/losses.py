@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coda_agent import nn
+from coda_agent.agent.optimize.timing import peak_mib
 from coda_agent.bench.check import Wrong
 from coda_agent.bench.figures import Row, Tables, fill_caches
 from coda_agent.bench.lending import lend_while_compiling
@@ -71,7 +72,7 @@ def _measure(case: Case, steps: Mapping[str, Step], machine: Machine) -> list[Ro
             "contender": name,
             "ms": timing.us / 1e3,
             "spread, %": 100 * timing.spread,
-            "peak MiB": _peak_mib(steps[name]),
+            "peak MiB": peak_mib(steps[name]),
             "gradients' error over compile's": errors[name],
         }
         for name, timing in timings.items()
@@ -154,14 +155,6 @@ def _in_fp64(case: Case, device: torch.device) -> list[Tensor]:
         (part := (found[0] if isinstance(found, tuple) else found) * len(rows) / len(kept)).backward()
         total += part.detach()
     return [total, *(tensor.grad for tensor in inputs if tensor.grad is not None)]
-
-
-def _peak_mib(step: Step) -> float:
-    """What a step adds to its inputs, its gradients included."""
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:

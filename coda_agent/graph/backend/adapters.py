@@ -54,7 +54,11 @@ class _Adapter:
     scale: Any
     result: fx.Node
     x: fx.Node  # before any step that changes no value
-    dtype: torch.dtype  # of its products
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of its products."""
+        return example(self.up.node).dtype
 
     @property
     def rank(self) -> int:
@@ -107,7 +111,7 @@ def _adapter(node: fx.Node) -> _Adapter | None:
         result, scale = user, user.args[user.args[0] is node]
     if not isinstance(example(scale), int | float | torch.SymFloat) or not _is_a_term(result):
         return None
-    adapter = _Adapter(down, up, scale, result, _unchanged(down.x), example(node).dtype)
+    adapter = _Adapter(down, up, scale, result, _unchanged(down.x))
     return adapter if _can_move(adapter) else None
 
 

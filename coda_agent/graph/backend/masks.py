@@ -19,6 +19,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, StrictMinMaxConstraint
 
 from coda_agent.graph.backend.formulas import Formulas, NoFormula, indices, size_of
+from coda_agent.graph.backend.tracing import example
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _WIDEST_SHARED_HEAD = 256
@@ -39,8 +40,8 @@ def drop_plain_masks(graph_module: fx.GraphModule) -> None:
             continue
         if mask not in causal:
             causal[mask] = _is_causal(mask, written)
-        lengths = [size_of(_example(given[name]).shape[-2]) for name in ("query", "key")]
-        if causal[mask] is None or (causal[mask] and lengths != [*map(size_of, _example(mask).shape[-2:])]):
+        lengths = [size_of(example(given[name]).shape[-2]) for name in ("query", "key")]
+        if causal[mask] is None or (causal[mask] and lengths != [*map(size_of, example(mask).shape[-2:])]):
             continue
         given |= {"attn_mask": None, "is_causal": causal[mask]}
         with contextlib.suppress(GuardOnDataDependentSymNode):  # PyTorch cannot choose a kernel, so the mask stays
@@ -50,7 +51,7 @@ def drop_plain_masks(graph_module: fx.GraphModule) -> None:
 
 def _call_with(node: fx.Node, given: dict[str, Any]) -> None:
     """Another kernel may lay its result out in another order, and the model's code may take a view of it."""
-    before, values = _example(node), dict(fx.node.map_arg(given, _example))
+    before, values = example(node), dict(fx.node.map_arg(given, example))
     with torch.inference_mode(False), before.fake_mode, enable_python_dispatcher():
         values |= {name: values[name].to(before.dtype) for name in _POSITIONAL[:3]}  # as autocast would
         order, new_order = before.dim_order(), F.scaled_dot_product_attention(**values).dim_order()
@@ -66,32 +67,32 @@ def _call_with(node: fx.Node, given: dict[str, Any]) -> None:
 
 def _written(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose memory something writes to. `x.data` shares its memory with `x`, but not its version."""
-    memory = {node: _example(node).untyped_storage()._cdata for node in graph.nodes if _is_plain(node)}
+    memory = {node: example(node).untyped_storage()._cdata for node in graph.nodes if _is_plain(node)}
     changed = {
         place
         for node, place in memory.items()
-        if _example(node)._version or any(_name(user).startswith(_UNCOUNTED_WRITERS) for user in node.users)
+        if example(node)._version or any(_name(user).startswith(_UNCOUNTED_WRITERS) for user in node.users)
     }
     return {node for node, place in memory.items() if place in changed}
 
 
 def _is_causal(mask: fx.Node, written: Set[fx.Node]) -> bool | None:
     """True if it hides just the keys after each query, False if it hides nothing, and otherwise None."""
-    example = _example(mask)
-    if example.dtype != torch.bool or example.ndim < 2:
+    value = example(mask)
+    if value.dtype != torch.bool or value.ndim < 2:
         return None
-    sizes = example.fake_mode.shape_env
+    sizes = value.fake_mode.shape_env
     try:
         with (
             torch.inference_mode(False),
-            example.fake_mode,
+            value.fake_mode,
             sizes.ignore_fresh_unbacked_symbols(),
             Formulas() as formulas,
         ):
-            condition = formulas.at(_computed(mask, written, {}), index := indices(example.ndim))
+            condition = formulas.at(_computed(mask, written, {}), index := indices(value.ndim))
     except NoFormula:
         return None
-    corners = [dict(zip(index, ends, strict=True)) for ends in itertools.product(*map(_ends, example.shape))]
+    corners = [dict(zip(index, ends, strict=True)) for ends in itertools.product(*map(_ends, value.shape))]
     margins = [_margin(term) for term in sympy.And.make_args(condition) if term is not sympy.true]
     future = index[-2] - index[-1]
     if any(margin is None or not _is_linear(margin, index) for margin in margins):
@@ -102,7 +103,7 @@ def _is_causal(mask: fx.Node, written: Set[fx.Node]) -> bool | None:
 
 def _computed(node: fx.Node, written: Set[fx.Node], known: dict[fx.Node, Any]) -> Any:
     """Runs a node again on fake tensors, if it comes of sizes alone and nothing writes to it."""
-    if isinstance(size := node.meta.get("example_value"), torch.SymInt):
+    if isinstance(size := example(node), torch.SymInt):
         return size
     if node.op not in ("call_function", "call_method") or node in written:
         raise NoFormula
@@ -149,18 +150,18 @@ def _promises_a_range(sizes: Any) -> bool:
 def _sharing_heads(node: fx.Node, given: dict[str, Any], written: Set[fx.Node]) -> dict[str, Any]:
     """The keys and values from before their heads were repeated, where a fast kernel can share those."""
     sources = [source for name in ("key", "value") if (source := _before_repeating(given[name], written))]
-    if len(sources) < 2 or _example(node).dtype not in (torch.bfloat16, torch.float16):
+    if len(sources) < 2 or example(node).dtype not in (torch.bfloat16, torch.float16):
         return {}
-    query, repeated = ([*map(size_of, _example(given[name]).shape)] for name in ("query", "key"))
+    query, repeated = ([*map(size_of, example(given[name]).shape)] for name in ("query", "key"))
     if query[:-2] != repeated[:-2] or not torch.backends.cuda.flash_sdp_enabled():
         return {}
-    key_shape, value_shape = ([*map(size_of, _example(source).shape)] for source in sources)
+    key_shape, value_shape = ([*map(size_of, example(source).shape)] for source in sources)
     if key_shape != value_shape or not (key_shape[-1].is_Integer and key_shape[-1] <= _WIDEST_SHARED_HEAD):
         return {}
     with node.graph.inserting_before(node):
         key, value = (node.graph.call_function(torch.squeeze, (source, 2)) for source in sources)
-    with _example(node).fake_mode, enable_python_dispatcher():
-        key.meta["example_value"], value.meta["example_value"] = (_example(source).squeeze(2) for source in sources)
+    with example(node).fake_mode, enable_python_dispatcher():
+        key.meta["example_value"], value.meta["example_value"] = (example(source).squeeze(2) for source in sources)
     return {"key": key, "value": value, "enable_gqa": True}
 
 
@@ -172,7 +173,7 @@ def _before_repeating(node: fx.Node, written: Set[fx.Node]) -> fx.Node | None:
     source: Any = expanded.args[0]
     if source in written or node in written:
         return None
-    match [[*map(size_of, _example(each).shape)] for each in (source, expanded, node)]:
+    match [[*map(size_of, example(each).shape)] for each in (source, expanded, node)]:
         case [[batch, heads, 1, *rest], [_, _, copies, *_] as repeated, merged] if len(rest) == 2:
             if repeated == [batch, heads, copies, *rest] and merged == [batch, heads * copies, *rest]:
                 return source
@@ -181,12 +182,8 @@ def _before_repeating(node: fx.Node, written: Set[fx.Node]) -> fx.Node | None:
 
 def _is_plain(node: fx.Node) -> bool:
     """Whether it is a dense tensor, of no subclass, and outside `vmap` and its like."""
-    return isinstance(value := node.meta.get("example_value"), FakeTensor) and value.layout == torch.strided
+    return isinstance(value := example(node), FakeTensor) and value.layout == torch.strided
 
 
 def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
-
-
-def _example(node: Any) -> Any:
-    return node.meta["example_value"]
